@@ -1,0 +1,1 @@
+"""A fast, fair and fork-safe connection pool for SQLAlchemy."""
