@@ -1,0 +1,1 @@
+"""Throwaway servers and a fault relay, for the tests and the benchmarks."""
