@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import pytest
+import sqlalchemy
 
 from tests.support.mariadb import MariaDB
 from tests.support.pgbouncer import PgBouncer
@@ -63,6 +64,10 @@ def own_mariadb():
 def skip_without(binary):
     if find_binary(binary) is None:
         pytest.skip(f"{binary} is not installed")
+
+
+def pytest_report_header():
+    return f"SQLAlchemy {sqlalchemy.__version__}"
 
 
 def pytest_sessionfinish(session):
