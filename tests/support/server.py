@@ -85,6 +85,7 @@ class Database:
 
     def __init__(self, server):
         self.server = server
+        self._owner = os.getpid()
         self.host, self.port = server.host, server.port
         self.name = self.user = f"test_{secrets.token_hex(6)}"
         self.password = secrets.token_hex(12)
@@ -93,7 +94,8 @@ class Database:
         return self
 
     def __exit__(self, *exc_info):
-        self.drop()
+        if os.getpid() == self._owner:
+            self.drop()
 
     def url(self, *args, **overrides):
         own = {"user": self.user, "password": self.password, "database": self.name}
