@@ -14,6 +14,9 @@ class PoolTimeoutError(exc.TimeoutError):
 class PoolClosedError(exc.InvalidRequestError):
     """The pool has been closed for good."""
 
+    def __init__(self, message: str = "This pool has been closed") -> None:
+        super().__init__(message)
+
 
 class InheritedConnectionError(exc.InvalidRequestError):
     """A forked child used a connection that belongs to its parent."""

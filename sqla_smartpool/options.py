@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.util import asbool
 
+Ping = Callable[[Any], Any]
 NEVER = math.inf
 _LONGEST_TIME = 1e9
 
@@ -116,7 +117,7 @@ class Options:
     pool_overflow_linger: float = _option(5, *_LIFETIME)
     pool_ping_after: float = _option(0.5, _seconds, "seconds, 0 or more")
     pool_ping_timeout: float = _option(5, _positive_seconds, "seconds, 0.001 or more")
-    pool_ping: Callable[[Any], Any] | None = _option(None, _or_none(_function), "a callable")
+    pool_ping: Ping | None = _option(None, _or_none(_function), "a callable")
     pool_keepalive: float = _option(NEVER, *_PERIOD)
     pool_connect_retry: float = _option(10, _seconds, "seconds, 0 or more")
     pool_max_waiting: float = _option(NEVER, _or_never(_whole(0)), f"{_COUNT}, or None")
@@ -148,6 +149,12 @@ class Options:
     @property
     def cap(self) -> float:
         return NEVER if self.max_overflow < 0 else self.size + self.max_overflow
+
+    @property
+    def has_timers(self) -> bool:
+        """Whether an unused pool has anything to do."""
+        times = self.pool_recycle, self.pool_idle_timeout, self.pool_overflow_linger
+        return min(*times, self.pool_leak_threshold) < NEVER
 
     @property
     def stuck_after(self) -> float:

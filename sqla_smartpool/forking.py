@@ -1,0 +1,112 @@
+"""What changes when the process forks or exits."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from . import concurrency
+from .concurrency import Registry, clock
+from .internals import Record
+
+_FORK_PATIENCE = 1.0
+_EXIT_PATIENCE = 0.2
+
+
+class Resident(Protocol):
+    def disown(self) -> None:
+        """In a forked child, let go of everything without touching it."""
+
+    def wind_down(self) -> None:
+        """The interpreter is exiting: start no more work that no caller asked for."""
+
+
+class Process:
+    """State that no child may share. Each process has its own, from `this_process`."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.lock = _thread.RLock()  # For setting things up on first use.
+        self.residents: Registry[Resident] = Registry()
+        self.services: dict[object, Any] = {}  # The maintainer and the host groups.
+        self.in_drivers: dict[int, float] = {}  # Our worker threads, and since when.
+        self.exiting = False
+
+
+_process = Process()
+_gate: Any = _thread.RLock()  # Held across a fork, to keep workers out of drivers.
+_inherited: list[object] = []
+
+
+def this_process() -> Process:
+    """uWSGI runs no fork hooks, so every use checks the pid as well."""
+    global _process
+    if _process.pid != os.getpid():
+        parent, _process = _process, Process()
+        _gate._at_fork_reinit()
+        _inherited.extend([parent, *parent.residents, *concurrency.loops.values()])
+        for home in concurrency.loops.values():
+            home.tenants.clear()
+        concurrency.loops.clear()
+        for resident in parent.residents:
+            resident.disown()
+    return _process
+
+
+def disown(record: Record) -> None:
+    """Closing an inherited connection, even by collecting it, would end the parent's."""
+    if record.socket:
+        record.socket.disown()
+    elif record.live is not None:
+        import ctypes
+
+        # Nothing else keeps the interpreter from finalizing it at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record.live))
+    record.disown()
+
+
+@contextlib.contextmanager
+def in_driver() -> Iterator[None]:
+    """A fork waits for this block: a lock that OpenSSL holds would stay held in the child."""
+    in_drivers, me = this_process().in_drivers, threading.get_ident()
+    with _gate:
+        in_drivers[me] = clock()
+    try:
+        yield
+    finally:
+        in_drivers.pop(me, None)
+
+
+def _wait_for_workers(patience: float) -> None:
+    """One that has been busy for longer than `patience` is waiting on the network."""
+    in_drivers, me = this_process().in_drivers, threading.get_ident()
+    give_up = clock() + patience
+    while (now := clock()) < give_up and any(
+        now < since + patience for worker, since in in_drivers.copy().items() if worker != me
+    ):
+        time.sleep(0.0005)
+
+
+def _at_exit() -> None:
+    process = this_process()
+    process.exiting = True
+    for resident in process.residents:
+        resident.wind_down()
+    for home in [*concurrency.loops.values(), *_inherited]:
+        if isinstance(home, concurrency.EventLoop):
+            home.unhook()
+    _wait_for_workers(_EXIT_PATIENCE)
+
+
+atexit.register(_at_exit)
+if hasattr(os, "register_at_fork"):  # "before" hooks run last to first.
+    os.register_at_fork(before=lambda: _wait_for_workers(_FORK_PATIENCE))
+    os.register_at_fork(
+        before=_gate.acquire, after_in_parent=_gate.release, after_in_child=this_process
+    )

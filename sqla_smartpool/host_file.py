@@ -1,0 +1,231 @@
+"""The lock file that a host group shares. The kernel frees a dead process's locks.
+
+A process in the group has a seat: a locked record in the file, saying what it holds and since
+when it has waited, and a named pipe that others ring to wake it. A slot is one locked byte past
+the records. These are POSIX record locks, which a forked child doesn't inherit. They belong to
+the process and end when it closes any descriptor of the file, so a process opens it only once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import struct
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from .errors import HostLimitError
+from .forking import this_process
+
+_RECORD = struct.Struct("<IIIIdd")
+_SLOTS_AT = 1 << 30
+_LONGEST_HEARTBEAT = 2.0
+# A process that holds slots looks this often for its file having been deleted, and locks them
+# again. So whoever has to make the directory can't assume at once that the slots are free.
+RECHECK = 0.25
+_NEW_DIRECTORY_PAUSE = RECHECK + 0.1
+
+
+class Seat(NamedTuple):
+    number: int
+    pid: int
+    limit: int
+    held: int
+    alert: bool  # It already knows that somebody waits.
+    waiting_since: float  # 0 if it doesn't wait.
+    awake_until: float  # Past this, it has been stopped, and the queue passes it by.
+
+
+class OpenFiles(dict[Path, "HostFile"]):
+    """The lock files that this process is seated in."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()  # Held for every use of a HostFile.
+
+    @staticmethod
+    def here() -> OpenFiles:
+        files: OpenFiles = this_process().services.setdefault(OpenFiles, OpenFiles())
+        return files
+
+
+def default_directory() -> Path:
+    # Not the temporary directory: processes with different TMPDIRs would split the cap.
+    return Path(f"/tmp/sqla-smartpool-{os.getuid()}")
+
+
+def lock_path(directory: str | None, group: str) -> Path:
+    folder = Path(directory).resolve() if directory else default_directory()
+    return folder / f"{quote(group, safe=':,')}.lock"
+
+
+def _check_private(directory: Path) -> None:
+    if directory == default_directory():
+        status = directory.lstat()
+        ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+        if not ours or status.st_mode & 0o077:
+            raise PermissionError(f"{directory} is not a directory private to this user")
+
+
+def _open(path: Path, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+
+
+class HostFile:
+    def __init__(self, path: Path, *, create: bool) -> None:
+        self.path = path
+        self.seat: int | None = None
+        self.slots: list[int] = []
+        self.bell: int | None = None
+        self.usable_at = 0.0
+        if create:
+            self._make_directory()
+        self._fd = _open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY)
+
+    def _make_directory(self) -> None:
+        directory = self.path.parent
+        made = directory / "made"
+        with contextlib.suppress(FileExistsError):
+            directory.mkdir(0o700 if directory == default_directory() else 0o777, parents=True)
+            made.touch()
+        _check_private(directory)
+        with contextlib.suppress(FileNotFoundError):
+            self.usable_at = min(made.stat().st_mtime, time.time()) + _NEW_DIRECTORY_PAUSE
+
+    def _lock(self, command: int, offset: int) -> bool:
+        os.lseek(self._fd, offset, os.SEEK_SET)
+        try:
+            os.lockf(self._fd, command, 1)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def was_deleted(self) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(self._fd), self.path.stat())
+        except OSError:
+            return True
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.seat is not None and not self.was_deleted():
+                os.pwrite(self._fd, bytes(_RECORD.size), self.seat * _RECORD.size)
+                self._bell_path(self.seat).unlink()
+        os.close(self._fd)
+        if self.bell is not None:
+            os.close(self.bell)
+
+    # Seats
+
+    def seats(self) -> list[Seat]:
+        """Every written record. Those of killed processes remain: ask `is_alive`."""
+        size = os.fstat(self._fd).st_size // _RECORD.size * _RECORD.size
+        records = enumerate(_RECORD.iter_unpack(os.pread(self._fd, size, 0)))
+        return [Seat(number, *record) for number, record in records if record[0]]
+
+    def is_alive(self, seat: Seat) -> bool:
+        return seat.number == self.seat or not self._lock(os.F_TEST, seat.number * _RECORD.size)
+
+    def queue(self, seats: list[Seat], now: float) -> list[Seat]:
+        """Those that wait and aren't stopped, longest first. The first is known to be alive."""
+        queue = sorted(
+            (s for s in seats if s.waiting_since and 0 < s.awake_until - now < _LONGEST_HEARTBEAT),
+            key=lambda seat: seat.waiting_since,
+        )
+        while queue and not self.is_alive(queue[0]):
+            del queue[0]
+        return queue
+
+    def sit_down(self) -> None:
+        taken = {seat.number for seat in self.seats() if self.is_alive(seat)}
+        number = 0
+        while number in taken or not self._lock(os.F_TLOCK, number * _RECORD.size):
+            number += 1
+        self.seat = number
+        self._bell_path(number).unlink(missing_ok=True)
+        os.mkfifo(self._bell_path(number))
+        self.bell = _open(self._bell_path(number), os.O_RDWR)
+
+    def publish(self, limit: int, alert: bool, waiting_since: float, awake_until: float) -> None:
+        assert self.seat is not None
+        held = len(self.slots)
+        record = _RECORD.pack(os.getpid(), limit, held, alert, waiting_since, awake_until)
+        os.pwrite(self._fd, record, self.seat * _RECORD.size)
+
+    def _bell_path(self, number: int) -> Path:
+        return self.path.with_suffix(f".{number}.bell")
+
+    def ring(self, number: int | None) -> None:
+        """Only a short cut: a process that misses it looks again soon."""
+        if number is not None:
+            with contextlib.suppress(OSError):
+                bell = _open(self._bell_path(number), os.O_RDWR)
+                try:
+                    os.write(bell, b"!")
+                finally:
+                    os.close(bell)
+
+    # Slots
+
+    def _free_slots(self, limit: int) -> Iterator[int]:
+        return (number for number in range(limit) if number not in self.slots)
+
+    def take_slot(self, limit: int, largest_limit: int) -> bool:
+        """Processes with a larger limit may hold slots past `limit`, and those count too."""
+        if largest_limit > limit:
+            free = sum(
+                self._lock(os.F_TEST, _SLOTS_AT + n) for n in self._free_slots(largest_limit)
+            )
+            if largest_limit - free >= limit:
+                return False
+        for number in self._free_slots(limit):
+            if self._lock(os.F_TLOCK, _SLOTS_AT + number):
+                self.slots.append(number)
+                return True
+        return False
+
+    def release_slot(self) -> None:
+        self.slots.sort()
+        self._lock(os.F_ULOCK, _SLOTS_AT + self.slots.pop())
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    limit: int | None  # None when no process is in it.
+    holders: dict[int, int]  # Slots held, by pid.
+    waiters: dict[int, float]  # Seconds waited, by pid, in queue order.
+
+
+def survey(directory: str | None) -> list[Group]:
+    """The groups in a directory. It changes nothing."""
+    folder, files = lock_path(directory, "").parent, OpenFiles.here()
+    if directory is None and not folder.exists():
+        return []
+    try:
+        _check_private(folder)
+        with files.mutex:
+            paths = sorted(path for path in folder.iterdir() if path.suffix == ".lock")
+            return [_survey_file(path, files.get(path)) for path in paths]
+    except OSError as error:
+        raise HostLimitError(f"Can't read the host groups in {folder}: {error}") from error
+
+
+def _survey_file(path: Path, seated: HostFile | None) -> Group:
+    file, now = seated or HostFile(path, create=False), time.time()
+    try:
+        seats = [seat for seat in file.seats() if file.is_alive(seat)]
+        return Group(
+            name=unquote(path.stem),
+            limit=min((seat.limit for seat in seats), default=None),
+            holders={seat.pid: seat.held for seat in seats if seat.held},
+            waiters={seat.pid: now - seat.waiting_since for seat in file.queue(seats, now)},
+        )
+    finally:
+        if not seated:
+            file.close()

@@ -1,0 +1,43 @@
+"""Tells a caller's own exception (Ctrl-C, a time limit) from the failure of a connection."""
+
+from __future__ import annotations
+
+from traceback import walk_tb
+from types import FrameType
+
+
+def raise_if_interrupted(error: BaseException) -> None:
+    """Raise the caller's exception, if `error` is one or is a driver's wrapping of one."""
+    if not isinstance(error, Exception) or _from_signal_handler(error) or _from_hub(error):
+        raise error
+    # PyMySQL and pg8000 turn any OSError into their own, a handler's TimeoutError included.
+    inner = error.__context__
+    if inner and inner.__traceback__:
+        caught_on_the_way = inner.__traceback__.tb_frame in _frames(error)
+        if caught_on_the_way and _from_signal_handler(inner):
+            raise inner from None
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in walk_tb(error.__traceback__)]
+
+
+def _from_hub(error: Exception) -> bool:
+    """`gevent.Timeout(seconds, MyError)` throws a plain Exception into a waiting greenlet."""
+    frames = _frames(error)
+    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
+    return module.startswith("gevent.") and not isinstance(error, OSError)
+
+
+def _from_signal_handler(error: BaseException) -> bool:
+    """Celery's and Airflow's limits raise plain Exceptions, so the type can't tell.
+
+    A handler is the one kind of function that is passed the frame it interrupted.
+    """
+    frames = _frames(error)
+    return any(
+        type(value) is FrameType and value in frames
+        for frame in frames[1:]
+        for local in frame.f_locals.values()
+        for value in (local if type(local) is tuple else (local,))
+    )

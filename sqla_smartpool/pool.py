@@ -1,0 +1,374 @@
+"""The pool that users see: checkout and return, then the methods that manage it."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import sys
+from collections.abc import Callable
+from os import getpid
+from typing import Any
+
+from sqlalchemy import event, exc
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.pool import PoolProxiedConnection
+
+from . import diagnosis, forking, internals, lifecycle
+from .broker import Broker
+from .concurrency import THREADS, Home, clock, current_loop
+from .drivers import driver_for
+from .errors import PoolTimeoutError
+from .internals import Lease, Record
+from .interruptions import raise_if_interrupted
+from .lineage import Lineage, Observer
+from .options import IN_PROCESS_DEFAULTS, NEVER, Options, parse
+from .slots import CLOSING, Slot
+from .stats import PoolStats
+from .waiting import timeout_error, wait_for_slot
+
+_UNSET: Any = object()
+
+
+class SmartPool(internals.PoolBase):
+    """A connection pool for threads and asyncio: ``create_engine(url, poolclass=SmartPool)``."""
+
+    # create_engine finds the options by reading this signature, and skips keyword-only names.
+    def __init__(
+        self,
+        creator: Callable[..., Any],
+        pool_size: int | str = _UNSET,
+        max_overflow: int | str = _UNSET,
+        timeout: float | str | None = _UNSET,
+        use_lifo: bool | str = _UNSET,
+        pool_min_idle: int | str = _UNSET,
+        pool_idle_timeout: float | str | None = _UNSET,
+        pool_overflow_linger: float | str | None = _UNSET,
+        pool_ping_after: float | str = _UNSET,
+        pool_ping_timeout: float | str = _UNSET,
+        pool_ping: Callable[[Any], Any] | None = _UNSET,
+        pool_keepalive: float | str | None = _UNSET,
+        pool_connect_retry: float | str = _UNSET,
+        pool_max_waiting: int | str | None = _UNSET,
+        pool_leak_threshold: float | str | None = _UNSET,
+        pool_background: bool | str = _UNSET,
+        pool_host_limit: int | str | None = _UNSET,
+        pool_host_group: str | None = _UNSET,
+        pool_host_dir: Any = _UNSET,
+        **kw: Any,
+    ) -> None:
+        named = {name: value for name, value in locals().items() if name in _NAMED_OPTIONS}
+        base = {name: kw.pop(name) for name in internals.BASE_ARGUMENTS if name in kw}
+        self._given = parse({k: v for k, v in (named | kw).items() if v is not _UNSET})
+        options = Options(**self._given)
+        super().__init__(
+            creator,
+            echo=options.echo_pool,  # type: ignore[arg-type]
+            logging_name=options.pool_logging_name,
+            reset_on_return=options.pool_reset_on_return,  # type: ignore[arg-type]
+            **base,
+        )
+        dialect = internals.dialect_of(self)
+        if inspect.iscoroutinefunction(options.pool_ping) and not dialect.is_async:
+            raise exc.ArgumentError("pool_ping accepts an async function only on an async engine")
+        self._join_host_group = None
+        if options.pool_host_limit:
+            from .host_limit import prepare  # Most pools never need it.
+
+            address = driver_for(dialect).address
+            self._join_host_group = prepare(options, internals.connect_params(creator), address)
+        self._lineage = Lineage()
+        self._broker: Broker | None = None
+
+    def _current_broker(self) -> Broker:
+        """This process's side of the pool, made on first use. It opens and starts nothing."""
+        process = forking.this_process()
+        with process.lock:
+            if self._broker is None or self._broker.pid != process.pid:
+                dialect = internals.dialect_of(self)  # With pool=, it comes after __init__.
+                driver, given = driver_for(dialect), self._given
+                if driver.in_process:
+                    pings = {"pool_pre_ping": None} if "pool_ping" in given else {}
+                    given = IN_PROCESS_DEFAULTS | pings | given
+                broker = Broker(self, driver, Options(**given), self._lineage)
+                if self._join_host_group:
+                    broker.host = self._join_host_group(broker)
+                if driver.connects_on_worker and not self._lineage.listening:
+                    event.listen(dialect, "handle_error", _on_statement_error)
+                self._lineage.listening = True
+                self._broker = broker
+            return self._broker
+
+    # Checkout
+
+    def connect(self) -> PoolProxiedConnection:
+        """Check out a connection. Its ``close()`` returns it."""
+        started = clock()
+        broker = self._broker
+        if broker is None or broker.pid != getpid():
+            broker = self._current_broker()
+        if broker.is_deciding():
+            raise PoolTimeoutError(
+                "A signal handler or finalizer asked for a connection while it was interrupting "
+                "this pool, which can't go on until it returns"
+            )
+        lease = self._check_out(broker, started, started)
+        lease = lease or self._check_out(broker, started, clock())
+        if lease is None:
+            raise exc.InvalidRequestError("A checkout listener rejected two connections in a row")
+        return lease
+
+    def _check_out(self, broker: Broker, started: float, now: float) -> Lease | None:
+        """None if a checkout listener rejects the connection."""
+        ledger = broker.ledger
+        runtime = current_loop() if broker.is_async else THREADS
+        home = runtime if broker.loop_bound else THREADS
+        lease = Lease(self)
+        ticket = lease.ticket
+        try:
+            on_pool, on_classes = broker.listeners
+            if len(on_pool) + len(on_classes) != broker.listener_count:
+                broker.listeners_changed()
+
+            slot = broker.decide(ledger.take, ticket, home)
+            if slot is None or slot.expires_at <= now or broker.liveness.needs_ping(slot, now):
+                slot, ping_saved = self._find_good_slot(broker, ticket, home, slot, started)
+                now = clock()
+            else:
+                ping_saved = broker.liveness.enabled
+
+            slot.caller = runtime.caller()
+            lease.attach(slot)
+            if broker.decide(ledger.lend, slot, started, now, ping_saved):
+                slot.site = diagnosis.call_site(broker.is_async)
+            if broker.deferred or ledger.needs_attention(now):
+                broker.settle()
+            for observe in broker.observers:
+                observe("wait", now - started)
+            if self.logger.isEnabledFor(logging.DEBUG):
+                self.logger.debug("Connection %r checked out from pool", lease.dbapi_connection)
+            if listeners := self.dispatch.checkout:
+                listeners(lease.dbapi_connection, slot.record, lease)
+            return lease
+        except BaseException as error:
+            try:
+                if isinstance(error, exc.DisconnectionError) and lease.slot:
+                    if error.invalidate_pool:
+                        self._on_disconnect(lease.slot)
+                    lease.invalidate(error)
+                    return None
+                if lease.slot:
+                    lease.invalidate(error)
+            finally:
+                lease.release()
+                broker.reclaim(ticket)
+            raise
+
+    def _find_good_slot(
+        self, broker: Broker, ticket: object, home: Home, slot: Slot | None, started: float
+    ) -> tuple[Slot, bool]:
+        """Queue, ping and replace, under one deadline. Also says whether a ping was saved."""
+        options, liveness = broker.ledger.options, broker.liveness
+        deadline = started + (options.pool_timeout or options.stuck_after)
+        had_turn = slot is not None
+        while True:
+            if slot is None:
+                slot = wait_for_slot(broker, ticket, home, started, deadline, first=had_turn)
+                had_turn = True
+            now = clock()
+            if slot.expires_at <= now and not (slot.fresh and slot.reason == "recycled"):
+                slot.dirty = True
+                slot.record.close()
+            elif not liveness.needs_ping(slot, now):
+                return slot, liveness.enabled and not slot.fresh
+            elif broker.jobs.ping(slot, deadline):
+                return slot, False
+            else:
+                slot.record.invalidate(exc.DisconnectionError("The connection failed its ping"))
+            broker.discard(slot, ticket)
+            if slot.lost and clock() >= deadline:
+                raise broker.decide(timeout_error, broker, "ping")
+            slot = None
+
+    # Return
+
+    def _check_in(self, lease: Lease, transaction_was_reset: bool, usable: bool = True) -> None:
+        broker, slot, ticket = self._broker, lease.slot, lease.ticket
+        if broker is None or slot is None or not lease.is_current():
+            lease.release()
+            return
+        if broker.is_deciding():
+            broker.defer(self._check_in, lease, transaction_was_reset, not broker.is_async)
+            return
+        ledger, record = broker.ledger, slot.record
+        try:
+            try:
+                if record.dbapi_connection is not None:
+                    self._reset(broker, lease, record, transaction_was_reset, usable)
+            finally:
+                lease.release()
+                if record.fairy_ref is not None:
+                    record.check_in()
+            now = clock()
+            for observe in broker.observers:
+                observe("hold", now - slot.taken_at)
+            if not broker.decide(ledger.give_back, slot, now):
+                record.close()
+                broker.discard(slot, ticket)
+            if broker.deferred or (ledger.waiters and ledger.idle):
+                broker.settle()
+            if not ledger.background and (now >= ledger.wake_at or ledger.lacks_spares()):
+                broker.settle(spares=True)
+        except BaseException:
+            lease.release()
+            broker.reclaim(ticket)
+            raise
+
+    def _reset(
+        self, broker: Broker, lease: Lease, record: Record, was_reset: bool, usable: bool
+    ) -> None:
+        """A connection that fails here is closed. Only a listener's or the caller's error shows."""
+        style, dialect = broker.ledger.options.pool_reset_on_return, broker.connector.dialect
+        if self.logger.isEnabledFor(logging.DEBUG):
+            self.logger.debug("Connection %r being returned to pool", record.dbapi_connection)
+        in_listener = True
+        try:
+            if self.dispatch.reset:
+                internals.announce_reset(record, was_reset, usable=usable)
+            in_listener = False
+            if not usable:
+                record.slot.lost = True
+                record.slot.retire("dropped")
+            elif style == "commit":
+                dialect.do_commit(lease)
+            elif style and not was_reset:
+                dialect.do_rollback(lease)
+        except BaseException as error:
+            record.slot.retire("reset failed")
+            record.invalidate(error)
+            raise_if_interrupted(error)
+            if in_listener and not isinstance(error, broker.connector.driver_error):
+                raise
+            self.logger.error("Exception during reset or similar", exc_info=True)
+
+    def _on_dropped(self, ticket: object) -> None:
+        """The collector found a lease that was never closed. This can run anywhere."""
+        broker = self._broker
+        if sys.is_finalizing() or broker is None or broker.pid != getpid():
+            return
+        if broker.defer(self._on_dropped, ticket):
+            return
+        slot = broker.decide(broker.ledger.held_by, ticket)
+        if slot and slot.record and slot.record.fairy_ref is ticket:
+            lease = Lease(self)
+            lease.ticket = ticket
+            lease.attach(slot)
+            self._check_in(lease, False, usable=not broker.is_async)
+            if broker.is_async:
+                self.logger.warning("An async connection was dropped without close(), and is cut")
+        elif slot:
+            broker.reclaim(ticket)
+
+    def _on_disconnect(self, slot: Slot | None) -> None:
+        broker = self._current_broker()
+        if not broker.defer(self._on_disconnect, slot):
+            broker.decide(broker.failover.disconnected, slot, clock())
+            broker.settle()
+
+    def _on_error(self, slot: Slot, error: BaseException) -> None:
+        broker = self._current_broker()
+        if broker.connector.driver.is_read_only_server(error) and not broker.is_deciding():
+            broker.decide(broker.failover.refused_write, slot, clock())
+            broker.settle()
+
+    # Management
+
+    def warm(self, timeout: float | None = None) -> None:
+        """Open the ``pool_min_idle`` spares now, within `timeout` (default: ``pool_timeout``)."""
+        lifecycle.warm(self._current_broker(), timeout)
+
+    async def awarm(self, timeout: float | None = None) -> None:
+        await lifecycle.from_loop(self, self.warm, timeout)
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Refuse checkouts for good, and wait for those under way to end.
+
+        False if some are still out after `timeout` (default: ``pool_timeout``). They are closed
+        as they come back.
+        """
+        return lifecycle.close(self._current_broker(), timeout)
+
+    async def aclose(self, timeout: float | None = None) -> bool:
+        return await lifecycle.from_loop(self, self.close, timeout)
+
+    def dispose(self) -> None:
+        """Close idle connections now, and the others as they come back. The pool stays usable."""
+        lifecycle.dispose(self._current_broker())
+        self.logger.info("Pool disposed. %s", self.status())
+
+    def recreate(self) -> SmartPool:
+        """An empty pool with the same options, listeners and counters."""
+        self.logger.info("Pool recreating")
+        forking.this_process()
+        arguments = internals.inheritance(self) | self._given | {"echo_pool": self.echo}
+        pool = type(self)(**arguments)
+        pool._lineage = self._lineage
+        return pool
+
+    def resize(
+        self,
+        pool_size: int | None = None,
+        max_overflow: int | None = None,
+        min_idle: int | None = None,
+    ) -> None:
+        """Change the limits of a running pool. Held connections over the cap close on return."""
+        named = {"pool_size": pool_size, "max_overflow": max_overflow, "pool_min_idle": min_idle}
+        changes = parse({name: value for name, value in named.items() if value is not None})
+        lifecycle.resize(self._current_broker(), changes)
+        self._given |= changes
+
+    def stats(self) -> PoolStats:
+        broker = self._current_broker()
+        return broker.read(broker.ledger.snapshot)
+
+    def observe(self, observer: Observer) -> None:
+        """Call ``observer(kind, seconds)`` after each "wait", "hold" and "connect"."""
+        self._lineage.observers.append(observer)
+
+    def size(self) -> int:
+        return self._current_broker().ledger.options.pool_size
+
+    def timeout(self) -> float | None:
+        seconds = self._current_broker().ledger.options.pool_timeout
+        return None if seconds == NEVER else seconds
+
+    def checkedin(self) -> int:
+        return self.stats().idle
+
+    def checkedout(self) -> int:
+        return self.stats().in_use
+
+    def overflow(self) -> int:
+        """As in QueuePool: open connections less ``pool_size``, so it starts out negative."""
+        broker, size = self._current_broker(), self.size()
+        ledger = broker.ledger
+        return size and broker.read(lambda: len(ledger.slots) - ledger.count(CLOSING)) - size
+
+    def status(self) -> str:
+        broker = self._current_broker()
+        return f"SmartPool: {broker.read(lambda: diagnosis.status(broker.ledger))}"
+
+    def __repr__(self) -> str:
+        return f"<{self.status()}>"
+
+
+_NAMED_OPTIONS = inspect.signature(SmartPool.__init__).parameters.keys() - {"self", "creator", "kw"}
+
+
+def _on_statement_error(context: ExceptionContext) -> None:
+    connection = context.connection
+    if connection is None or connection.closed or connection.invalidated:
+        return
+    lease = connection.connection
+    asked_for_read_only = connection.get_execution_options().get("postgresql_readonly")
+    if isinstance(lease, Lease) and lease.slot and lease.is_current() and not asked_for_read_only:
+        lease.slot.record.pool._on_error(lease.slot, context.original_exception)

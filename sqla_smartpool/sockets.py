@@ -1,0 +1,122 @@
+"""A connection's socket, seen from outside its driver. Never read while in use: TLS breaks."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import os
+import select
+import selectors
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from sqlalchemy.util import await_only
+
+from .concurrency import clock
+
+
+def poller(fd: int) -> Callable[[], Any]:
+    """A function that says, without blocking, whether `fd` is readable or broken."""
+    if not hasattr(select, "poll"):
+        return lambda: select.select([fd], [], [], 0)[0]
+    monkey = sys.modules.get("gevent.monkey")  # Its poll(0) would yield to the hub.
+    poll = (monkey.get_original("select", "poll") if monkey else select.poll)()
+    poll.register(fd, select.POLLIN)
+    return functools.partial(poll.poll, 0)
+
+
+def wait_readable(fd: int, seconds: float) -> bool:
+    with selectors.DefaultSelector() as selector:
+        selector.register(fd, selectors.EVENT_READ)
+        return bool(selector.select(seconds))
+
+
+def _identity(fd: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(fd)
+    except OSError:  # Closed, or on Windows.
+        return None
+    return status.st_dev, status.st_ino
+
+
+class Socket:
+    """The driver may close the descriptor and its number be reused, so each act checks first."""
+
+    __slots__ = ("_identity", "fd", "readable")
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self.readable = poller(fd)
+        self._identity = _identity(fd)
+
+    def is_open(self) -> bool:
+        return _identity(self.fd) == self._identity
+
+    def duplicate(self) -> int | None:
+        try:
+            copy = socket.dup(self.fd)
+        except OSError:
+            return None
+        if _identity(copy) == self._identity:
+            return copy
+        socket.close(copy)
+        return None
+
+    def cut(self) -> None:
+        """End whatever call is blocked on it, on any thread or loop, in any driver."""
+        if (copy := self.duplicate()) is not None:
+            with contextlib.suppress(OSError), socket.socket(fileno=copy) as twin:
+                twin.shutdown(socket.SHUT_RDWR)
+
+    def disown(self) -> None:
+        """In a forked child: whatever the driver still writes goes nowhere."""
+        if self.is_open():
+            null = os.open(os.devnull, os.O_RDWR)
+            os.dup2(null, self.fd, inheritable=False)
+            os.close(null)
+
+    def is_acknowledged(self) -> bool:
+        """Whether the peer's host has received all that was sent. True where that can't be told."""
+        if sys.platform != "linux":
+            return True
+        import fcntl
+        import termios
+
+        try:
+            return not any(fcntl.ioctl(self.fd, termios.TIOCOUTQ, bytes(4)))
+        except OSError:
+            return False
+
+
+class Farewell:
+    """Outlives the driver's close, to see the server hang up too.
+
+    Postgres does so only after freeing the backend's place, so a slot reused after that can't
+    take the server's own count past the cap.
+    """
+
+    def __init__(self, fd: int) -> None:
+        self._fd: int | None = fd
+
+    def wait(self, until: float, *, on_loop: bool) -> None:
+        fd, self._fd = self._fd, None
+        if fd is None:
+            return
+        with contextlib.suppress(OSError, asyncio.TimeoutError), socket.socket(fileno=fd) as twin:
+            twin.setblocking(False)
+            twin.shutdown(socket.SHUT_WR)
+            while (left := until - clock()) > 0:
+                if on_loop:
+                    receive = asyncio.get_running_loop().sock_recv(twin, 65536)
+                    data = await_only(asyncio.wait_for(receive, left))
+                else:
+                    data = twin.recv(65536) if wait_readable(fd, left) else b""
+                if not data:
+                    break
+
+    def __del__(self, close: Callable[[int], None] = socket.close) -> None:
+        if self._fd is not None:
+            close(self._fd)
