@@ -42,9 +42,9 @@ class Broker:
         self.pid = process.pid
         self.pool = pool
         self.observers = lineage.observers
-        self._lock, counters = lineage.tally(process)
+        self.lock, counters = lineage.tally(process)
         # True in a finalizer or a signal handler that has interrupted `decide` on this thread.
-        self.is_deciding: Callable[[], bool] = self._lock._is_owned
+        self.is_deciding: Callable[[], bool] = self.lock._is_owned
         self.deferred: deque[Callable[[], Any]] = deque()
 
         self.connector = Connector(pool, driver, options, lineage)
@@ -58,8 +58,8 @@ class Broker:
         self.jobs = Jobs(self.decide, self.planner, self.connector, self.liveness, self.expect)
         self.failover = Failover(self.ledger)
         self.host: HostShare | None = None
-        self.listeners = internals.connect_listeners(pool)
-        self.listener_count = sum(map(len, self.listeners))
+        self.listeners = internals.Listeners(pool)
+        self.listener_count = len(self.listeners.connect) + len(self.listeners.class_connect)
 
         self._maintainer = None
         if background or (options.pool_background and options.has_timers):
@@ -69,8 +69,8 @@ class Broker:
         process.residents.add(self)
 
     def decide(self, change: Callable[..., T], *args: Any) -> T:
-        """The only way to the ledger."""
-        with self._lock:
+        """Change the ledger, and leave it whole even if an interruption lands in the change."""
+        with self.lock:
             try:
                 return change(*args)
             except BaseException:
@@ -208,9 +208,13 @@ class Broker:
         self.decide(if_still_held, clock())
         self.settle()
 
+    def observe(self, kind: str, seconds: float) -> None:
+        for observer in self.observers:
+            observer(kind, seconds)
+
     def listeners_changed(self) -> None:
         """Open connections have missed a new `connect` listener."""
-        self.listener_count = sum(map(len, self.listeners))
+        self.listener_count = len(self.listeners.connect) + len(self.listeners.class_connect)
         if not self.connector.driver.in_process:
             self.decide(self.ledger.retire_all, "listeners changed")
 

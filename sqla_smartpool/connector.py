@@ -78,15 +78,12 @@ class Connector:
         return connection
 
     def find_socket(self, record: Record) -> None:
-        fd = self.fileno(record.live)
-        record.socket = Socket(fd) if fd >= 0 else None
-
-    def fileno(self, connection: Any) -> int:
         try:
-            return self.driver.fileno(connection)
-        except Exception as error:  # Closed, or wrapped by the user's factory.
+            fd = self.driver.fileno(record.live)
+        except Exception as error:  # The user's factory may have wrapped it.
             raise_if_interrupted(error)
-            return -1
+            fd = -1
+        record.socket = Socket(fd) if fd >= 0 else None
 
     def classify(self, record: Record, error: BaseException) -> Failure:
         cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error

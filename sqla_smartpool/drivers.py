@@ -36,6 +36,10 @@ class Driver:
         """The socket's descriptor. Negative, or an error, when it has none or has closed it."""
         return -1
 
+    def needs_rollback(self, connection: Any) -> bool:
+        """False only where the driver knows that a rollback would do nothing."""
+        return True
+
     def ping(self, dialect: Any, connection: Any) -> bool:
         return internals.dialect_ping(dialect, connection)
 
@@ -144,7 +148,10 @@ class Libpq(Postgres):
 
 class Psycopg2(Libpq):
     def fileno(self, connection: Any) -> int:
-        return -1 if connection.closed else connection.fileno()  # type: ignore[no-any-return]
+        return connection.fileno()  # type: ignore[no-any-return]
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return connection.status != 1 or connection.closed != 0  # 1 is STATUS_READY.
 
 
 class Psycopg(Libpq):
@@ -152,6 +159,9 @@ class Psycopg(Libpq):
 
     def fileno(self, connection: Any) -> int:
         return connection.pgconn.socket  # type: ignore[no-any-return]
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return bool(connection.pgconn.transaction_status or connection._tpc or connection._pipeline)
 
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
         if "prepare_threshold" not in params and connection.prepare_threshold == 5:
@@ -165,6 +175,9 @@ class Psycopg(Libpq):
 class AsyncPsycopg(Psycopg):
     def fileno(self, connection: Any) -> int:
         return connection.driver_connection.pgconn.socket  # type: ignore[no-any-return]
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return super().needs_rollback(connection.driver_connection)
 
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
         super().adapt_to_pooler(connection.driver_connection, params)

@@ -33,7 +33,7 @@ class PoolBase(Pool):
 
     _sqla_logger_namespace = "sqlalchemy.pool.impl.SmartPool"
 
-    def _check_in(self, lease: Lease, transaction_was_reset: bool) -> None:
+    def _check_in(self, lease: Lease, was_reset: bool) -> None:
         raise NotImplementedError
 
     def _on_dropped(self, ticket: object) -> None:
@@ -74,10 +74,18 @@ def connect_params(creator: Callable[..., Any]) -> Mapping[str, Any]:
     return cast(Mapping[str, Any], inspect.getclosurevars(creator).nonlocals["cparams"])
 
 
-def connect_listeners(pool: Pool) -> tuple[Sized, Sized]:
-    """Live views of the `connect` listeners on the pool and on its classes."""
-    listeners: Any = pool.dispatch.connect.for_modify(pool.dispatch)
-    return listeners.listeners, listeners.parent_listeners
+class Listeners:
+    """Live views of the listeners on a pool and on its classes. Testing one costs no call."""
+
+    def __init__(self, pool: Pool) -> None:
+        def views(event: Any) -> tuple[Sized, Sized]:
+            collection = event.for_modify(pool.dispatch)
+            return collection.listeners, collection.parent_listeners
+
+        self.connect, self.class_connect = views(pool.dispatch.connect)
+        self.checkout, self.class_checkout = views(pool.dispatch.checkout)
+        self.reset, self.class_reset = views(pool.dispatch.reset)
+        self.checkin, self.class_checkin = views(pool.dispatch.checkin)
 
 
 def forget_listener_locks(pool: Pool) -> None:
@@ -177,14 +185,12 @@ class Record(_ConnectionRecord):
 
     def check_in(self) -> None:
         """Undo the holder's settings, such as its isolation level, and tell the listeners."""
-        self.fairy_ref = None
         connection = self.dbapi_connection
         try:
             while self.finalize_callback and connection is not None:
                 self.finalize_callback.pop()(connection)
         finally:
-            if listeners := self.pool.dispatch.checkin:
-                listeners(connection, self)
+            self.pool.dispatch.checkin(connection, self)
 
     def disown(self) -> None:
         lease = self.fairy_ref() if self.fairy_ref else None
@@ -201,7 +207,6 @@ class Lease(_ConnectionFairy):
 
     def __init__(self, pool: PoolBase) -> None:
         self._pool = pool
-        self._counter = 1
         self._connection_record = None
         self.dbapi_connection: Any = None
         self.slot: Slot | None = None
@@ -268,11 +273,16 @@ class Lease(_ConnectionFairy):
             self.dbapi_connection, self.__dict__["info"] = connection, info
         self._pool.dispatch.detach(connection, record)
 
-    def _checkin(self, transaction_was_reset: bool = False) -> None:
+    def close(self, transaction_reset: bool = False) -> None:
         if self.slot is not None:
-            self._pool._check_in(self, transaction_was_reset)
+            self._pool._check_in(self, transaction_reset)
         elif self.dbapi_connection is not None:
-            self._close_detached(transaction_was_reset)
+            self._close_detached(transaction_reset)
+
+    _close_special = close
+
+    def _checkin(self, transaction_was_reset: bool = False) -> None:
+        self.close(transaction_was_reset)
 
     def _close_detached(self, transaction_was_reset: bool) -> None:
         pool, connection = self._pool, self.dbapi_connection

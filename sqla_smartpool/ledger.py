@@ -85,7 +85,9 @@ class Ledger:
 
     def needs_attention(self, now: float) -> bool:
         """After a checkout: upkeep is due, or has no timer set, or a spare has gone out."""
-        return not now < self.wake_at <= now + self.tick or self.lacks_spares()
+        if not now < self.wake_at <= now + self.tick:
+            return True
+        return self.options.pool_min_idle > 0 and self.lacks_spares()
 
     # Checkout and return
 
@@ -96,9 +98,10 @@ class Ledger:
         slot = self.idle[self._next_out]
         if slot.home is not home:
             return None
+        # In this order, an interruption can hide the slot until `repair`, but not lend it twice.
+        del self.idle[self._next_out]
         slot.holder = ticket
         slot.state = HELD
-        del self.idle[self._next_out]
         return slot
 
     def lend(self, slot: Slot, started: float, now: float, ping_saved: bool) -> bool:
@@ -137,7 +140,11 @@ class Ledger:
         if self.waiters:
             self.handed_over_at = now
         slot.fresh = slot.dirty = False
-        self.offer(slot)
+        try:
+            self.offer(slot)
+        except BaseException:
+            self.repair()
+            raise
         return True
 
     def offer(self, slot: Slot) -> None:

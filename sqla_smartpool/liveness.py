@@ -18,7 +18,7 @@ from .sockets import poller
 class Liveness:
     def __init__(self, connector: Connector, options: Options) -> None:
         self._connector = connector
-        self._fileno = connector.fileno
+        self._driver = connector.driver
         self._custom_ping = options.pool_ping
         self._resets = options.pool_reset_on_return is not None
         self._ping_after = options.pool_ping_after
@@ -35,8 +35,11 @@ class Liveness:
         socket = record.socket
         if socket is None:
             return not self._trust_without_socket
-        # Readable doesn't mean dead: a NOTIFY does it too.
-        return self._fileno(record.live) != socket.fd or bool(socket.readable())
+        try:  # Readable doesn't mean dead: a NOTIFY does it too.
+            return self._driver.fileno(record.live) != socket.fd or socket.readable() != []
+        except Exception as error:
+            raise_if_interrupted(error)
+            return True
 
     def is_stirring(self, slot: Slot) -> bool:
         """The same look, for a slot that a caller may take meanwhile."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import sys
 from collections.abc import Callable
+from logging import DEBUG
 from os import getpid
 from typing import Any
 
@@ -98,11 +98,12 @@ class SmartPool(internals.PoolBase):
                 self._broker = broker
             return self._broker
 
-    # Checkout
+    # Checkout. This and the return take the lock themselves, and test for the rare cases before
+    # calling out to them: a call costs as much as a tenth of what they do.
 
-    def connect(self) -> PoolProxiedConnection:
+    def connect(self, _retry: bool = True) -> PoolProxiedConnection:
         """Check out a connection. Its ``close()`` returns it."""
-        started = clock()
+        started = now = clock()
         broker = self._broker
         if broker is None or broker.pid != getpid():
             broker = self._current_broker()
@@ -111,25 +112,16 @@ class SmartPool(internals.PoolBase):
                 "A signal handler or finalizer asked for a connection while it was interrupting "
                 "this pool, which can't go on until it returns"
             )
-        lease = self._check_out(broker, started, started)
-        lease = lease or self._check_out(broker, started, clock())
-        if lease is None:
-            raise exc.InvalidRequestError("A checkout listener rejected two connections in a row")
-        return lease
-
-    def _check_out(self, broker: Broker, started: float, now: float) -> Lease | None:
-        """None if a checkout listener rejects the connection."""
-        ledger = broker.ledger
+        ledger, listeners = broker.ledger, broker.listeners
         runtime = current_loop() if broker.is_async else THREADS
         home = runtime if broker.loop_bound else THREADS
         lease = Lease(self)
         ticket = lease.ticket
         try:
-            on_pool, on_classes = broker.listeners
-            if len(on_pool) + len(on_classes) != broker.listener_count:
+            if len(listeners.connect) + len(listeners.class_connect) != broker.listener_count:
                 broker.listeners_changed()
-
-            slot = broker.decide(ledger.take, ticket, home)
+            with broker.lock:
+                slot = ledger.take(ticket, home)
             if slot is None or slot.expires_at <= now or broker.liveness.needs_ping(slot, now):
                 slot, ping_saved = self._find_good_slot(broker, ticket, home, slot, started)
                 now = clock()
@@ -138,30 +130,42 @@ class SmartPool(internals.PoolBase):
 
             slot.caller = runtime.caller()
             lease.attach(slot)
-            if broker.decide(ledger.lend, slot, started, now, ping_saved):
+            with broker.lock:
+                crowded = ledger.lend(slot, started, now, ping_saved)
+            if crowded:
                 slot.site = diagnosis.call_site(broker.is_async)
             if broker.deferred or ledger.needs_attention(now):
                 broker.settle()
-            for observe in broker.observers:
-                observe("wait", now - started)
-            if self.logger.isEnabledFor(logging.DEBUG):
+
+            if broker.observers:
+                broker.observe("wait", now - started)
+            slot.echo = self.logger.isEnabledFor(DEBUG)
+            if slot.echo:
                 self.logger.debug("Connection %r checked out from pool", lease.dbapi_connection)
-            if listeners := self.dispatch.checkout:
-                listeners(lease.dbapi_connection, slot.record, lease)
+            if listeners.checkout or listeners.class_checkout:
+                self.dispatch.checkout(lease.dbapi_connection, slot.record, lease)
             return lease
         except BaseException as error:
-            try:
-                if isinstance(error, exc.DisconnectionError) and lease.slot:
-                    if error.invalidate_pool:
-                        self._on_disconnect(lease.slot)
-                    lease.invalidate(error)
-                    return None
-                if lease.slot:
-                    lease.invalidate(error)
-            finally:
-                lease.release()
-                broker.reclaim(ticket)
-            raise
+            rejected = lease.slot is not None and isinstance(error, exc.DisconnectionError)
+            self._abandon(broker, lease, error)
+            if not rejected:
+                raise
+            if not _retry:
+                raise exc.InvalidRequestError(
+                    "Checkout listeners rejected two connections"
+                ) from error
+        return self.connect(_retry=False)
+
+    def _abandon(self, broker: Broker, lease: Lease, error: BaseException) -> None:
+        ticket = lease.ticket
+        try:
+            if lease.slot is not None:
+                if getattr(error, "invalidate_pool", False):
+                    self._on_disconnect(lease.slot)
+                lease.invalidate(error)
+        finally:
+            lease.release()
+            broker.reclaim(ticket)
 
     def _find_good_slot(
         self, broker: Broker, ticket: object, home: Home, slot: Slot | None, started: float
@@ -191,27 +195,35 @@ class SmartPool(internals.PoolBase):
 
     # Return
 
-    def _check_in(self, lease: Lease, transaction_was_reset: bool, usable: bool = True) -> None:
+    def _check_in(self, lease: Lease, was_reset: bool, usable: bool = True) -> None:
         broker, slot, ticket = self._broker, lease.slot, lease.ticket
-        if broker is None or slot is None or not lease.is_current():
-            lease.release()
+        if broker is None or slot is None or slot.holder is not ticket or broker.pid != getpid():
+            lease.release()  # It is the parent's, or the pool has taken it back already.
             return
         if broker.is_deciding():
-            broker.defer(self._check_in, lease, transaction_was_reset, not broker.is_async)
+            broker.defer(self._check_in, lease, was_reset, not broker.is_async)
             return
-        ledger, record = broker.ledger, slot.record
+        ledger, listeners, record = broker.ledger, broker.listeners, slot.record
         try:
             try:
+                if slot.echo:
+                    self.logger.debug("Connection %r being returned to pool", record.live)
                 if record.dbapi_connection is not None:
-                    self._reset(broker, lease, record, transaction_was_reset, usable)
+                    self._reset(broker, lease, record, was_reset, usable)
             finally:
                 lease.release()
-                if record.fairy_ref is not None:
+                detached, record.fairy_ref = record.fairy_ref is None, None
+                if not detached and (
+                    record.finalize_callback or listeners.checkin or listeners.class_checkin
+                ):
                     record.check_in()
+
             now = clock()
-            for observe in broker.observers:
-                observe("hold", now - slot.taken_at)
-            if not broker.decide(ledger.give_back, slot, now):
+            if broker.observers:
+                broker.observe("hold", now - slot.taken_at)
+            with broker.lock:
+                kept = ledger.give_back(slot, now)
+            if not kept:
                 record.close()
                 broker.discard(slot, ticket)
             if broker.deferred or (ledger.waiters and ledger.idle):
@@ -227,26 +239,28 @@ class SmartPool(internals.PoolBase):
         self, broker: Broker, lease: Lease, record: Record, was_reset: bool, usable: bool
     ) -> None:
         """A connection that fails here is closed. Only a listener's or the caller's error shows."""
-        style, dialect = broker.ledger.options.pool_reset_on_return, broker.connector.dialect
-        if self.logger.isEnabledFor(logging.DEBUG):
-            self.logger.debug("Connection %r being returned to pool", record.dbapi_connection)
+        style, connector = broker.ledger.options.pool_reset_on_return, broker.connector
         in_listener = True
         try:
-            if self.dispatch.reset:
+            if broker.listeners.reset or broker.listeners.class_reset:
                 internals.announce_reset(record, was_reset, usable=usable)
             in_listener = False
             if not usable:
                 record.slot.lost = True
                 record.slot.retire("dropped")
             elif style == "commit":
-                dialect.do_commit(lease)
-            elif style and not was_reset:
-                dialect.do_rollback(lease)
+                connector.dialect.do_commit(lease)
+            elif style is None or was_reset:
+                return
+            elif record.socket is None:
+                connector.dialect.do_rollback(record.live)
+            elif connector.driver.needs_rollback(record.live):
+                connector.dialect.do_rollback(lease)  # The lease gives it a deadline.
         except BaseException as error:
             record.slot.retire("reset failed")
             record.invalidate(error)
             raise_if_interrupted(error)
-            if in_listener and not isinstance(error, broker.connector.driver_error):
+            if in_listener and not isinstance(error, connector.driver_error):
                 raise
             self.logger.error("Exception during reset or similar", exc_info=True)
 

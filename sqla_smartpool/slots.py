@@ -55,6 +55,7 @@ class Slot:
     caller: Any = None  # The thread or task that holds it.
     site: tuple[str, int, str] | None = None  # Where it was taken: file, line, function.
     leak_reported: bool = False
+    echo: bool = False  # Whether this checkout is being logged.
 
     def retire(self, reason: str, when: float = -NEVER) -> None:
         """From `when` on, close it rather than lend it. Needs no lock."""

@@ -18,8 +18,8 @@ from sqlalchemy.util import await_only
 from .concurrency import clock
 
 
-def poller(fd: int) -> Callable[[], Any]:
-    """A function that says, without blocking, whether `fd` is readable or broken."""
+def poller(fd: int) -> Callable[[], list[Any]]:
+    """A function that never blocks, and returns [] unless `fd` is readable or broken."""
     if not hasattr(select, "poll"):
         return lambda: select.select([fd], [], [], 0)[0]
     monkey = sys.modules.get("gevent.monkey")  # Its poll(0) would yield to the hub.
