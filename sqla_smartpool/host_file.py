@@ -14,6 +14,7 @@ import stat
 import struct
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +25,10 @@ from .errors import HostLimitError
 from .forking import this_process
 
 _RECORD = struct.Struct("<IIIIdd")
+_BIRTH = struct.Struct("<d")  # In place of record 0: the latest that an older file was deleted.
 _SLOTS_AT = 1 << 30
 _LONGEST_HEARTBEAT = 2.0
-# A process that holds slots looks this often for its file having been deleted, and locks them
-# again. So whoever has to make the directory can't assume at once that the slots are free.
-RECHECK = 0.25
-_NEW_DIRECTORY_PAUSE = RECHECK + 0.1
+_SUFFIX = ".lock"
 
 
 class Seat(NamedTuple):
@@ -56,12 +55,12 @@ class OpenFiles(dict[Path, "HostFile"]):
 
 def default_directory() -> Path:
     # Not the temporary directory: processes with different TMPDIRs would split the cap.
-    return Path(f"/tmp/sqla-smartpool-{os.getuid()}")
+    return Path("/tmp").resolve() / f"sqla-smartpool-{os.getuid()}"
 
 
 def lock_path(directory: str | None, group: str) -> Path:
     folder = Path(directory).resolve() if directory else default_directory()
-    return folder / f"{quote(group, safe=':,')}.lock"
+    return folder / f"{quote(group, safe=':,')}{_SUFFIX}"
 
 
 def _check_private(directory: Path) -> None:
@@ -82,20 +81,27 @@ class HostFile:
         self.seat: int | None = None
         self.slots: list[int] = []
         self.bell: int | None = None
-        self.usable_at = 0.0
-        if create:
-            self._make_directory()
+        self.born = 0.0
         self._fd = _open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY)
 
-    def _make_directory(self) -> None:
-        directory = self.path.parent
-        made = directory / "made"
-        with contextlib.suppress(FileExistsError):
-            directory.mkdir(0o700 if directory == default_directory() else 0o777, parents=True)
-            made.touch()
+    @classmethod
+    def join(cls, path: Path) -> HostFile:
+        """Make the file and its directory if need be, and take a seat."""
+        directory = path.parent
+        mode = 0o700 if directory == default_directory() else 0o777
+        directory.mkdir(mode, parents=True, exist_ok=True)
         _check_private(directory)
-        with contextlib.suppress(FileNotFoundError):
-            self.usable_at = min(made.stat().st_mtime, time.time()) + _NEW_DIRECTORY_PAUSE
+        last_change = directory.stat().st_mtime
+        file = cls(path, create=True)
+        try:
+            if os.fstat(file._fd).st_size < _BIRTH.size:
+                os.pwrite(file._fd, _BIRTH.pack(min(last_change, time.time())), 0)
+            (file.born,) = _BIRTH.unpack(os.pread(file._fd, _BIRTH.size, 0))
+            file._sit_down()
+        except BaseException:
+            file.close()
+            raise
+        return file
 
     def _lock(self, command: int, offset: int) -> bool:
         os.lseek(self._fd, offset, os.SEEK_SET)
@@ -126,7 +132,10 @@ class HostFile:
         """Every written record. Those of killed processes remain: ask `is_alive`."""
         size = os.fstat(self._fd).st_size // _RECORD.size * _RECORD.size
         records = enumerate(_RECORD.iter_unpack(os.pread(self._fd, size, 0)))
-        return [Seat(number, *record) for number, record in records if record[0]]
+        return [Seat(number, *record) for number, record in records if number and record[0]]
+
+    def others(self) -> list[Seat]:
+        return [seat for seat in self.seats() if seat.number != self.seat]
 
     def is_alive(self, seat: Seat) -> bool:
         return seat.number == self.seat or not self._lock(os.F_TEST, seat.number * _RECORD.size)
@@ -141,9 +150,9 @@ class HostFile:
             del queue[0]
         return queue
 
-    def sit_down(self) -> None:
+    def _sit_down(self) -> None:
         taken = {seat.number for seat in self.seats() if self.is_alive(seat)}
-        number = 0
+        number = 1
         while number in taken or not self._lock(os.F_TLOCK, number * _RECORD.size):
             number += 1
         self.seat = number
@@ -172,26 +181,25 @@ class HostFile:
 
     # Slots
 
-    def _free_slots(self, limit: int) -> Iterator[int]:
-        return (number for number in range(limit) if number not in self.slots)
+    def _not_ours(self, limit: int) -> Iterator[int]:
+        return (_SLOTS_AT + n for n in range(limit) if _SLOTS_AT + n not in self.slots)
 
     def take_slot(self, limit: int, largest_limit: int) -> bool:
         """Processes with a larger limit may hold slots past `limit`, and those count too."""
-        if largest_limit > limit:
-            free = sum(
-                self._lock(os.F_TEST, _SLOTS_AT + n) for n in self._free_slots(largest_limit)
-            )
-            if largest_limit - free >= limit:
+        slot = next((at for at in self._not_ours(limit) if self._lock(os.F_TLOCK, at)), None)
+        if slot is None:
+            return False
+        self.slots.append(slot)
+        if largest_limit > limit:  # Counted after locking, or two could both see room for one.
+            free = sum(self._lock(os.F_TEST, at) for at in self._not_ours(largest_limit))
+            if largest_limit - free > limit:
+                self.release_slot()
                 return False
-        for number in self._free_slots(limit):
-            if self._lock(os.F_TLOCK, _SLOTS_AT + number):
-                self.slots.append(number)
-                return True
-        return False
+        return True
 
     def release_slot(self) -> None:
         self.slots.sort()
-        self._lock(os.F_ULOCK, _SLOTS_AT + self.slots.pop())
+        self._lock(os.F_ULOCK, self.slots.pop())
 
 
 @dataclass(frozen=True)
@@ -210,7 +218,7 @@ def survey(directory: str | None) -> list[Group]:
     try:
         _check_private(folder)
         with files.mutex:
-            paths = sorted(path for path in folder.iterdir() if path.suffix == ".lock")
+            paths = sorted(path for path in folder.iterdir() if path.name.endswith(_SUFFIX))
             return [_survey_file(path, files.get(path)) for path in paths]
     except OSError as error:
         raise HostLimitError(f"Can't read the host groups in {folder}: {error}") from error
@@ -220,11 +228,17 @@ def _survey_file(path: Path, seated: HostFile | None) -> Group:
     file, now = seated or HostFile(path, create=False), time.time()
     try:
         seats = [seat for seat in file.seats() if file.is_alive(seat)]
+        holders: Counter[int] = Counter()  # Processes in different containers can share a pid.
+        waiters: dict[int, float] = {}
+        for seat in seats:
+            holders[seat.pid] += seat.held
+        for seat in file.queue(seats, now):
+            waiters.setdefault(seat.pid, now - seat.waiting_since)
         return Group(
-            name=unquote(path.stem),
+            name=unquote(path.name.removesuffix(_SUFFIX)),
             limit=min((seat.limit for seat in seats), default=None),
-            holders={seat.pid: seat.held for seat in seats if seat.held},
-            waiters={seat.pid: now - seat.waiting_since for seat in file.queue(seats, now)},
+            holders=dict(+holders),
+            waiters=waiters,
         )
     finally:
         if not seated:

@@ -13,7 +13,7 @@ import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy.exc import ArgumentError
 
@@ -21,7 +21,7 @@ from .broker import Broker
 from .concurrency import Daemon, Registry, clock
 from .errors import HostLimitError
 from .forking import this_process
-from .host_file import RECHECK, HostFile, OpenFiles, Seat, lock_path
+from .host_file import HostFile, OpenFiles, Seat, lock_path
 from .options import NEVER, Options
 from .planner import Hunger
 from .slots import CLOSING
@@ -34,6 +34,12 @@ _IDLE = 0.01
 _TURN, _SHORTEST_TURN, _ROUND = 0.3, 0.02, 5.0
 _POLL, _SLOWEST_POLL = 0.01, 0.4
 _HEARTBEAT_SLACK = 0.25
+# A process that holds slots looks this often for its file having been deleted, and locks them
+# again. So the slots of a new file can't be taken for free at once.
+_RECHECK = 0.25
+_NEW_FILE_PAUSE = _RECHECK + 0.1
+# pool_timeout=0 waits this long, or idle connections elsewhere would shut it out for good.
+_IDLE_HANDOVER = 0.1
 _PIDS_SHOWN = 12
 
 
@@ -58,30 +64,53 @@ def prepare(
     return join
 
 
+class Need(NamedTuple):
+    hunger: Hunger
+    held: int
+
+
+_NO_NEED = Need(Hunger.NONE, 0)
+
+
 class Member:
     """One pool, as its group's agent sees it."""
 
     def __init__(self, broker: Broker, agent: Agent) -> None:
         self.broker, self.ledger, self.planner = broker, broker.ledger, broker.planner
         self.limit = broker.ledger.options.pool_host_limit or 0
+        self.need = _NO_NEED  # These two are as of the agent's last `look`.
+        self.waiting_since = NEVER
         self._agent = agent
-        self._reported = (Hunger.NONE, 0)
+        self._known: Need | None = _NO_NEED  # What the agent has seen, or been woken to see.
         agent.members.add(self)
 
     def report(self, *, again: bool = False) -> None:
-        state = (self.planner.hunger, len(self.ledger.slots))
-        if state != self._reported or (again and state != (Hunger.NONE, 0)):
-            self._reported = state
+        need = (self.planner.hunger, len(self.ledger.slots))
+        if need != self._known or (again and need != _NO_NEED):
+            self._known = Need(*need)
             if not self._agent.wake():
-                self._reported = (Hunger.NONE, -1)
-                self._agent.step_without_thread(self)
+                seconds = self._agent.step_without_thread()
+                self._known = None
+                self.broker.decide(self.planner.set_alarm, clock() + seconds)
 
     def describe(self) -> str:
         return self._agent.describe()
 
-    def waiting_since(self) -> float:
-        first = self.broker.decide(lambda: next(iter(self.ledger.waiters), None))
-        return first.since if first else NEVER
+    def look(self) -> bool:
+        """Bring `need` up to date. False if the pool neither holds nor wants a slot."""
+
+        def under_lock() -> None:  # The planner clears its hunger for a moment as it plans.
+            self.need = self._known = Need(self.planner.hunger, len(self.ledger.slots))
+            first = next(iter(self.ledger.waiters), None)
+            self.waiting_since = first.since if first else NEVER
+
+        self.broker.settle()
+        self.broker.read(under_lock)
+        return self.need != _NO_NEED
+
+    def pause_for_new_file(self) -> float:
+        """Never so long that the very first checkout of a group would time out."""
+        return min(_NEW_FILE_PAUSE, (self.ledger.options.pool_timeout or NEVER) / 2)
 
     def grant(self) -> None:
         """Let it open one connection. If it no longer wants to, the next step frees the lock."""
@@ -105,15 +134,33 @@ class Member:
         if self.broker.decide(choose, clock()):
             self.broker.settle()
 
-    def refuse(self, error: Callable[[], BaseException]) -> None:
-        def fail_waiters() -> None:
-            for waiter in list(self.ledger.waiters):
-                self.ledger.fail(waiter, error())
+    def refuse(self, error: Callable[[], BaseException], *, after: float = 0) -> None:
+        """Fail callers who have waited `after` seconds, and have no connection on its way."""
 
-        self.broker.decide(fail_waiters)
+        def fail_waiters(now: float) -> None:
+            ledger = self.ledger
+            coming = sum(
+                s.state is not CLOSING and not ledger.is_private(s) for s in ledger.working
+            )
+            for waiter in list(ledger.waiters)[coming:]:
+                if now - waiter.since >= after:
+                    ledger.fail(waiter, error())
 
-    def timeout_error(self) -> BaseException:
-        return timeout_error(self.broker)
+        self.broker.decide(fail_waiters, clock())
+
+    def refuse_impatient(self) -> None:
+        if not self.ledger.options.pool_timeout and self.need.hunger is Hunger.CALLER:
+            self.refuse(lambda: timeout_error(self.broker), after=_IDLE_HANDOVER)
+
+
+class Visit(NamedTuple):
+    """What came of one look at the lock file."""
+
+    took_slot: bool
+    paused: bool  # The file is too new to take a slot from.
+    must_give_way: bool  # To another process.
+    turn: float  # How long a busy connection lasts while somebody waits.
+    next_in: float
 
 
 class Agent(Daemon):
@@ -124,15 +171,17 @@ class Agent(Daemon):
         self.members: Registry[Member] = Registry()
         self._path, self._group = path, group
         self._files = OpenFiles.here()
-        self._waiting_since = 0.0
-        self._limit = 0
+        self._waiting_since = 0.0  # Our place in the host's queue. 0 if we have none.
+        self._limit = self._largest_limit = 0
         self._holders: list[Seat] = []
+        self._trouble = ""  # Why the last visit failed.
         self._warned_of: set[int] = set()
 
     def describe(self) -> str:
         pids = [f"{seat.pid} ({seat.held})" for seat in self._holders]
         shown = ", ".join(pids[:_PIDS_SHOWN]) + (", ..." if len(pids) > _PIDS_SHOWN else "")
-        return f"pool_host_limit={self._limit} of group {self._group!r} is held by pids: {shown}."
+        subject = f"pool_host_limit={self._limit} of group {self._group!r}"
+        return self._trouble or f"{subject} is held by pids: {shown or 'none just now'}."
 
     def ring(self) -> None:
         if file := self._files.get(self._path):
@@ -146,117 +195,109 @@ class Agent(Daemon):
             with contextlib.suppress(BlockingIOError):
                 os.read(bell, 4096)
 
-    def step_without_thread(self, member: Member) -> None:
+    def step_without_thread(self) -> float:
         """At interpreter shutdown no thread can start, so a waiter takes the steps itself."""
-        if self._running.acquire(False):
-            try:
-                while (seconds := self.step()) == 0:
-                    pass
-            finally:
-                self._running.release()
-            member.broker.decide(member.planner.set_alarm, clock() + seconds)
+        if not self._running.acquire(False):
+            return _POLL
+        try:
+            while (seconds := self.step()) == 0:
+                pass
+            return seconds
+        finally:
+            self._running.release()
 
     def step(self) -> float:
-        members = list(self.members)
-        for member in members:
-            member.broker.settle()
-        held = sum(len(member.ledger.slots) for member in members)
-        hungry = [member for member in members if member.planner.hunger]
-        if not held and not hungry:
+        members = [member for member in self.members if member.look()]
+        if not members:
             self._leave()
             return NEVER
-        hungry.sort(key=Member.waiting_since)
-        wanted = [member for member in hungry if member.planner.hunger is Hunger.CALLER]
+        # The first is next to be served: the longest waiter, or else a pool that lacks spares.
+        members.sort(key=lambda member: (-member.need.hunger, member.waiting_since))
+        first = members[0]
         try:
             with self._files.mutex:
-                file = self._seated_file()
-                took, turn, others_wait, seconds = self._visit(
-                    file, members, held, bool(hungry), bool(wanted)
-                )
+                visit = self._visit(self._seated_file(), members)
         except OSError as error:
-            message = f"pool_host_limit can't use {self._path.parent} (see pool_host_dir): {error}"
-            for member in wanted:
-                member.refuse(lambda: HostLimitError(message))
-            return RECHECK
+            self._fail(members, error)
+            return _RECHECK
+        self._trouble = ""
 
-        if took:
-            hungry[0].grant()
+        if visit.took_slot:
+            first.grant()
             return 0
         for member in members:
-            sibling_waits = wanted and wanted[0] is not member
-            member.give_way(turn if others_wait or sibling_waits else NEVER)
-            impatient = member in wanted and not member.ledger.options.pool_timeout
-            if impatient and time.time() >= file.usable_at and seconds:
-                member.refuse(member.timeout_error)
-        return min(seconds, _POLL) if held and (others_wait or wanted) else seconds
+            sibling_waits = member is not first and first.need.hunger is Hunger.CALLER
+            member.give_way(visit.turn if visit.must_give_way or sibling_waits else NEVER)
+            if not visit.paused:
+                member.refuse_impatient()
+        return visit.next_in
+
+    def _fail(self, members: list[Member], error: OSError) -> None:
+        directory = self._path.parent
+        self._trouble = f"pool_host_limit can't use {directory} (see pool_host_dir): {error}"
+        for member in members:
+            if member.need.hunger is Hunger.CALLER:
+                member.refuse(lambda: HostLimitError(self._trouble))
 
     def _seated_file(self) -> HostFile:
-        file = self._files.get(self._path)
-        if file is None or file.was_deleted():
-            if file:
-                self._files.pop(self._path).close()
-            file = HostFile(self._path, create=True)
-            try:
-                file.sit_down()
-            except OSError:
-                file.close()
-                raise
-            self._files[self._path] = file
-        return file
+        if self._path in self._files and self._files[self._path].was_deleted():
+            self._files.pop(self._path).close()
+        if self._path not in self._files:
+            self._files[self._path] = HostFile.join(self._path)
+        return self._files[self._path]
 
-    def _visit(
-        self, file: HostFile, members: list[Member], held: int, hungry: bool, wanted: bool
-    ) -> tuple[bool, float, bool, float]:
-        """Match our locks to our slots, and take one more if it is our turn.
-
-        Returns whether it took one, the length of a turn, whether others wait, and how long
-        to sleep.
-        """
-        now = time.time()
-        others = [seat for seat in file.seats() if seat.number != file.seat]
-        own_limit, largest = self._agree_on_limit(file, members, others)
+    def _visit(self, file: HostFile, members: list[Member]) -> Visit:
+        """Match our locks to our slots, take one more if it is our turn, and tell the others."""
+        now, others, hunger = time.time(), file.others(), members[0].need.hunger
+        own_limit = self._agree_on_limit(file, members, others)
+        held = sum(member.need.held for member in members)
         freed = len(file.slots) > held
-        while len(file.slots) > held:
-            file.release_slot()
-        while len(file.slots) < held and file.take_slot(largest, largest):
-            pass  # The file was deleted, and these are the slots that we had in it.
+        over_limit = not self._match_locks(file, held)
 
         queue = file.queue(others, now)
-        joins_queue = wanted and not self._waiting_since
-        self._waiting_since = (self._waiting_since or now) if wanted else 0.0
         ahead = sum(seat.waiting_since < (self._waiting_since or NEVER) for seat in queue)
-        may_take = hungry and not ahead and now >= file.usable_at and len(file.slots) >= held
-        took = may_take and file.take_slot(self._limit, largest)
-        if took:
-            self._waiting_since = 0.0
+        paused = 0 <= now - file.born < members[0].pause_for_new_file()
+        may_take = bool(hunger) and not (ahead or paused or over_limit)
+        took = may_take and file.take_slot(self._limit, self._largest_limit)
+        waits = hunger is Hunger.CALLER and not took
+        joins_queue = waits and not self._waiting_since
+        self._waiting_since = (self._waiting_since or now) if waits else 0.0
 
-        seconds = RECHECK
-        if self._waiting_since:
-            seconds = min(_POLL * (1 + ahead), _SLOWEST_POLL)
-        awake_until = now + seconds + _HEARTBEAT_SLACK
-        file.publish(own_limit, bool(queue), self._waiting_since, awake_until)
+        next_in = min(_POLL * (1 + ahead), _SLOWEST_POLL) if waits else _RECHECK
+        file.publish(own_limit, bool(queue), self._waiting_since, now + next_in + _HEARTBEAT_SLACK)
         if queue and (freed or took):
             file.ring(queue[0].number)
-        if self._waiting_since:
-            self._holders = [seat for seat in file.seats() if seat.held and file.is_alive(seat)]
-            for seat in () if ahead else self._holders:
-                if not seat.alert and seat.number != file.seat:
-                    file.ring(seat.number)
+        if hunger and not took:
+            self._find_holders(file, alert=waits and not ahead and not paused)
 
-        over_limit = len(file.slots) < held
+        if joins_queue:  # A slot freed just before our place was published rang nobody.
+            next_in = 0
+        elif held and (queue or waits or over_limit):
+            next_in = _POLL
         turn = max(_SHORTEST_TURN, min(_TURN, _ROUND * self._limit / (len(queue) + 1)))
-        # A slot freed just before our place in the queue was published rang nobody.
-        seconds = 0 if joins_queue else seconds
-        return took, 0 if over_limit else turn, bool(queue) or over_limit, seconds
+        return Visit(took, paused, bool(queue) or over_limit, 0 if over_limit else turn, next_in)
 
-    def _agree_on_limit(
-        self, file: HostFile, members: list[Member], others: list[Seat]
-    ) -> tuple[int, int]:
-        """The smallest limit of any live process binds all. Returns our own, and the largest."""
-        own = min(member.limit for member in members)
+    def _match_locks(self, file: HostFile, held: int) -> bool:
+        """We lack locks only after the file was deleted. False if others have taken them."""
+        while len(file.slots) > held:
+            file.release_slot()
+        while len(file.slots) < held:
+            if not file.take_slot(self._largest_limit, self._largest_limit):
+                return False
+        return True
+
+    def _find_holders(self, file: HostFile, *, alert: bool) -> None:
+        self._holders = [seat for seat in file.seats() if seat.held and file.is_alive(seat)]
+        for seat in self._holders:
+            if alert and not seat.alert and seat.number != file.seat:
+                file.ring(seat.number)
+
+    def _agree_on_limit(self, file: HostFile, members: list[Member], others: list[Seat]) -> int:
+        """The smallest limit of any pool that holds or wants a slot binds all. Returns our own."""
         limits = {member.limit for member in members}
+        own = min(limits)
         limits |= {seat.limit for seat in others if seat.limit != own and file.is_alive(seat)}
-        self._limit = min(limits)
+        self._limit, self._largest_limit = min(limits), max(limits)
         if len(limits) > 1 and limits != self._warned_of:
             self._warned_of = limits
             members[0].broker.pool.logger.warning(
@@ -264,7 +305,7 @@ class Agent(Daemon):
                 self._group,
                 sorted(limits),
             )
-        return own, max(limits)
+        return own
 
     def _leave(self) -> None:
         self._waiting_since = 0.0
@@ -272,7 +313,7 @@ class Agent(Daemon):
             if file := self._files.pop(self._path, None):
                 queue = []
                 with contextlib.suppress(OSError):
-                    queue = [s for s in file.queue(file.seats(), time.time()) if s[0] != file.seat]
+                    queue = file.queue(file.others(), time.time())
                 file.close()
                 if queue:
                     file.ring(queue[0].number)
