@@ -1,0 +1,130 @@
+"""A connection belongs to one event loop, and the cap to all of them together."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import uvloop
+
+from tests.aio.engines import disposing, fill, on_every_driver, on_network_drivers, use
+from tests.support.waiting import aeventually, eventually
+
+
+def run_then_close(coroutine):
+    """Unlike `asyncio.run`, this gives no notice that the loop is ending."""
+    loop = asyncio.new_event_loop()
+    try:
+        return loop.run_until_complete(coroutine)
+    finally:
+        loop.close()
+
+
+@on_every_driver
+def test_upkeep_on_uvloop(rig):
+    times = {"pool_recycle": 0.2, "pool_overflow_linger": 0.01}
+    engine = rig.async_engine(pool_size=1, max_overflow=1, pool_min_idle=1, **times)
+    pool = engine.pool
+
+    async def main():
+        await pool.awarm()
+        assert pool.stats().connects >= 1
+        first = await fill(rig, engine, 2)
+        await aeventually(lambda: sum(pool.stats().closes.values()) >= 2)
+        assert await use(rig, engine) not in first
+        assert await pool.aclose()
+
+    uvloop.run(main())
+
+
+@on_network_drivers
+@pytest.mark.parametrize(
+    "run", [asyncio.run, uvloop.run, run_then_close], ids=["run", "uv", "bare"]
+)
+def test_consecutive_loops_each_get_the_full_cap_afresh(rig, relay, run):
+    engine = rig.async_engine(relay=relay, pool_size=2, max_overflow=0, pool_timeout=10)
+
+    backends = [backend for _ in range(3) for backend in run(fill(rig, engine, 2))]
+    asyncio.run(engine.dispose())
+
+    assert len(set(backends)) == 6
+    assert relay.peak_flows() == 2
+
+
+@on_network_drivers
+def test_a_paused_loop_gives_up_its_idle_connections_and_can_resume(rig, relay):
+    engine = rig.async_engine(relay=relay, pool_size=1, max_overflow=0, pool_timeout=10)
+    paused = asyncio.new_event_loop()
+
+    first = paused.run_until_complete(use(rig, engine))
+    second = asyncio.run(use(rig, engine))
+    third = paused.run_until_complete(use(rig, engine))
+    paused.run_until_complete(engine.dispose())
+    paused.close()
+
+    assert len({first, second, third}) == 3
+    assert relay.peak_flows() == 1
+
+
+@on_network_drivers
+def test_concurrent_loops_share_the_cap_but_no_connection(rig, relay):
+    engine = rig.async_engine(relay=relay, pool_size=2, max_overflow=0)
+    together = threading.Barrier(2, timeout=30)
+
+    async def main():
+        await asyncio.to_thread(together.wait)
+        seen = set()
+        for _ in range(3):
+            seen.update(await asyncio.gather(*(use(rig, engine) for _ in range(3))))
+        await asyncio.to_thread(together.wait)
+        return seen
+
+    with ThreadPoolExecutor(2) as threads:
+        one, other = threads.map(asyncio.run, [main(), main()])
+
+    assert one.isdisjoint(other)
+    assert relay.peak_flows() == 2
+
+
+@on_network_drivers
+def test_two_loops_make_the_first_connect_together(rig, relay):
+    """SQLAlchemy runs the first connection's listeners under a lock."""
+    engine = rig.async_engine(relay=relay, pool_timeout=10, pool_ping_timeout=10)
+    relay.delay(0.01)
+
+    async def main():
+        return await asyncio.gather(use(rig, engine), use(rig, engine))
+
+    with ThreadPoolExecutor(2) as threads:
+        one, other = threads.map(asyncio.run, [main(), main()])
+
+    assert set(one).isdisjoint(other)
+    assert engine.pool.stats().connect_failures == 0
+
+
+@on_every_driver
+def test_dispose_outside_any_greenlet_while_the_loop_runs(rig):
+    engine = rig.async_engine()
+
+    async def main():
+        async with disposing(engine):
+            pool, old = engine.pool, await fill(rig, engine, 2)
+            engine.sync_engine.dispose()
+            await aeventually(lambda: pool.stats().closes == {"disposed": 2})
+            assert await use(rig, engine) not in old
+
+    asyncio.run(main())
+
+
+@on_network_drivers
+def test_dispose_outside_any_greenlet_while_the_loop_is_paused(rig):
+    engine = rig.async_engine()
+    loop = asyncio.new_event_loop()
+    old = loop.run_until_complete(fill(rig, engine, 2))
+
+    engine.sync_engine.dispose()
+
+    eventually(lambda: not rig.db.backends())
+    assert loop.run_until_complete(use(rig, engine)) not in old
+    loop.run_until_complete(engine.dispose())
+    loop.close()
