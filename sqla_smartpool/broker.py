@@ -104,7 +104,7 @@ class Broker:
             if sweep:
                 self._act_on(sweep)
             ran_here = [self._start(slot) for slot in jobs]
-            if not any(ran_here) and not self._run_deferred():
+            if not any(ran_here) and not (self.deferred and self._run_deferred()):
                 break
         self.expect(NEVER)
         if self.host:

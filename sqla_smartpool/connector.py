@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import math
 import os
 from typing import Any
@@ -22,7 +21,7 @@ from .lineage import Lineage
 from .options import NEVER, Options
 from .outage import Failure
 from .slots import Slot
-from .sockets import Farewell, Socket
+from .sockets import Socket, await_hang_up
 
 
 class Connector:
@@ -63,9 +62,9 @@ class Connector:
         params.update(record.added_params)
         record.params = params
 
-    def adopt(self, record: Record, connection: Any) -> Any:
+    def adopt(self, record: Record) -> None:
         """Get a new connection ready, before any listener uses it."""
-        record.live = connection
+        connection = record.live
         self.find_socket(record)
         if record.socket:
             self.driver.clear_timeout(connection, record.added_params)
@@ -75,7 +74,6 @@ class Connector:
                 self.driver.adapt_to_pooler(connection, record.params)
         record.params = record.added_params = {}  # They hold the password.
         record.adopted = True
-        return connection
 
     def find_socket(self, record: Record) -> None:
         try:
@@ -122,6 +120,7 @@ class Connector:
         if self.dialect.is_async and (slot.lost or not can_await(slot.home)):
             self._abort(record)
             return
+        slot.deadline = min(slot.deadline, clock() + JOB_LIMIT)
         try:
             if record.socket and slot.lost:
                 record.socket.cut()
@@ -138,12 +137,12 @@ class Connector:
             self.pool.logger.debug("Exception closing connection %r", connection, exc_info=True)
 
     def _prepare_close(self, record: Record, socket: Socket) -> None:
-        if self._sees_off and (copy := socket.duplicate()) is not None:
-            record.farewell = Farewell(copy)
         try:
             self.driver.cancel_statement(record.live, JOB_LIMIT / 2)
         except Exception as error:
             raise_if_interrupted(error)
+        if self._sees_off:
+            record.twin = socket.twin()
 
     def _abort(self, record: Record) -> None:
         """Close without waiting for anything."""
@@ -155,8 +154,10 @@ class Connector:
         record.live = None
 
         def free() -> None:
-            with contextlib.suppress(Exception):
+            try:
                 (self.driver.abort if self.dialect.is_async else self.dialect.do_close)(connection)
+            except Exception as error:
+                raise_if_interrupted(error)
 
         if not isinstance(home, EventLoop) or home.is_current or not home.call(free):
             free()
@@ -164,16 +165,17 @@ class Connector:
     def see_off(self, slot: Slot, *, wait: bool) -> None:
         """Wait, briefly, until the server has let go of a closed connection."""
         record = slot.record
-        if record is None or record.farewell is None:
+        if record is None or record.twin is None:
             return
-        farewell, record.farewell = record.farewell, None
         on_loop = self.dialect.is_async
-        if wait and (not on_loop or can_await(slot.home)):
-            farewell.wait(min(slot.deadline, clock() + JOB_LIMIT), on_loop=on_loop)
+        with record.twin as twin:
+            record.twin = None
+            if wait and (not on_loop or can_await(slot.home)):
+                await_hang_up(twin, min(slot.deadline, clock() + JOB_LIMIT), on_loop=on_loop)
 
     def is_finished(self, slot: Slot) -> bool:
         record = slot.record
-        return record is None or (record.live is None and record.farewell is None)
+        return record is None or (record.live is None and record.twin is None)
 
     def reuse_record(self, slot: Slot) -> None:
         record, slot.record = slot.record, None

@@ -151,7 +151,7 @@ class Psycopg2(Libpq):
         return connection.fileno()  # type: ignore[no-any-return]
 
     def needs_rollback(self, connection: Any) -> bool:
-        return connection.status != 1 or connection.closed != 0  # 1 is STATUS_READY.
+        return bool(connection.status != 1 or connection.closed)  # 1 is STATUS_READY.
 
 
 class Psycopg(Libpq):
@@ -225,6 +225,11 @@ class Pg8000(Postgres):
 
     def fileno(self, connection: Any) -> int:
         return int(connection._usock.fileno())
+
+    def ping(self, dialect: Any, connection: Any) -> bool:
+        """The dialect's would begin a transaction, and leave it open."""
+        connection.execute_simple("SELECT 1")
+        return True
 
     def clear_timeout(self, connection: Any, added: Params) -> None:
         if "timeout" in added:

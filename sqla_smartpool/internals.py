@@ -7,22 +7,25 @@ subclasses here, and fires the same events in the same order.
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import socket
 import weakref
 from collections.abc import Callable, Mapping, Sized
 from os import getpid
 from typing import Any, NoReturn, Protocol, cast
 
 from sqlalchemy import exc
-from sqlalchemy.engine import Dialect
+from sqlalchemy.engine import Connection, Dialect
 from sqlalchemy.pool import Pool, PoolProxiedConnection, PoolResetState
 from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord
 
 from .concurrency import clock
 from .errors import InheritedConnectionError
+from .interruptions import raise_if_interrupted
 from .options import NEVER
 from .slots import Slot
-from .sockets import Farewell, Socket
+from .sockets import Socket
 
 # The arguments of `Pool` that are not options.
 BASE_ARGUMENTS = ("dialect", "events", "_dispatch")
@@ -42,6 +45,14 @@ class PoolBase(Pool):
     def _on_disconnect(self, slot: Slot | None) -> None:
         raise NotImplementedError
 
+    def _on_new_dialect(self) -> None:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_dialect":  # create_engine(pool=...) sets it after the pool is made.
+            self._on_new_dialect()
+        super().__setattr__(name, value)
+
     def _invalidate(
         self,
         connection: PoolProxiedConnection,
@@ -54,7 +65,13 @@ class PoolBase(Pool):
 
     def _should_wrap_creator(self, creator: Any) -> Any:
         create = super()._should_wrap_creator(creator)
-        return lambda record: record.keeper.adopt(record, create(record))
+
+        def create_and_adopt(record: Record) -> Any:
+            record.live = create(record)
+            record.keeper.adopt(record)
+            return record.live
+
+        return create_and_adopt
 
 
 def dialect_of(pool: Pool) -> Any:
@@ -97,7 +114,20 @@ def forget_listener_locks(pool: Pool) -> None:
 
 
 def dialect_ping(dialect: Dialect, connection: Any) -> bool:
-    return dialect._do_ping_w_event(connection)
+    """As SQLAlchemy's pre-ping, which would swallow an interruption that the driver wrapped."""
+    try:
+        return dialect.do_ping(connection)
+    except dialect.loaded_dbapi.Error as error:
+        raise_if_interrupted(error)
+        with contextlib.suppress(exc.StatementError):
+            Connection._handle_dbapi_exception_noconnection(
+                error,
+                dialect,
+                is_disconnect=dialect.is_disconnect(error, connection, None),
+                invalidate_pool_on_disconnect=False,
+                is_pre_ping=True,
+            )
+        return False
 
 
 def use_unnamed_statements(asyncpg_adapter: Any) -> None:
@@ -128,7 +158,7 @@ class Keeper(Protocol):
     pid: int
     rollback_limit: float
 
-    def adopt(self, record: Record, connection: Any) -> Any: ...
+    def adopt(self, record: Record) -> None: ...
     def hang_up(self, record: Record, *, in_job: bool = False) -> None: ...
 
 
@@ -143,7 +173,7 @@ class Record(_ConnectionRecord):
         self.keeper = keeper
         self.live: Any = None  # The driver's connection, until it is really closed.
         self.socket: Socket | None = None
-        self.farewell: Farewell | None = None
+        self.twin: socket.socket | None = None  # Outlives the close, to see the server hang up.
         self.params: Mapping[str, Any] = {}  # What the driver was given.
         self.added_params: Mapping[str, Any] = {}  # What the pool added to that.
         self.adopted = False
@@ -175,7 +205,8 @@ class Record(_ConnectionRecord):
         connection = self.dbapi_connection
         if connection is None or self.keeper.pid != getpid():
             return
-        self.slot.retire("closed")
+        if self.slot.expires_at > clock():
+            self.slot.retire("closed")
         self.finalize_callback.clear()
         try:
             self.pool.dispatch.close(connection, self)

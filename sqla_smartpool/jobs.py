@@ -87,9 +87,9 @@ class Jobs:
             self._report_failure(slot, failure, error)
         else:
             self.last_error = None
+            self._decide(self._ledger.opened, slot, clock())
             for observe in connector.lineage.observers:
                 observe("connect", clock() - started)
-            self._decide(self._ledger.opened, slot, clock())
 
     def _report_failure(self, slot: Slot, failure: Failure, error: BaseException) -> None:
         is_news = self.last_error is None

@@ -168,7 +168,7 @@ class Ledger:
             return
         elif self.home is None:
             slot.retire("disposed")
-        elif staying > self.size and not options.pool_overflow_linger:
+        elif len(self.idle) >= self.size and not options.pool_overflow_linger:
             slot.retire("overflow")
         elif len(self.idle) >= options.pool_min_idle and not options.pool_idle_timeout:
             slot.retire("idle")

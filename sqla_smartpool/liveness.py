@@ -12,7 +12,7 @@ from .internals import Record
 from .interruptions import raise_if_interrupted
 from .options import Options
 from .slots import Slot
-from .sockets import poller
+from .sockets import Socket, poller
 
 
 class Liveness:
@@ -32,7 +32,7 @@ class Liveness:
         if slot.suspect or now - slot.heard_at >= self._ping_after:
             return True
         record = slot.record
-        socket = record.socket
+        socket: Socket | None = record.socket
         if socket is None:
             return not self._trust_without_socket
         try:  # Readable doesn't mean dead: a NOTIFY does it too.

@@ -60,6 +60,8 @@ class SmartPool(internals.PoolBase):
         base = {name: kw.pop(name) for name in internals.BASE_ARGUMENTS if name in kw}
         self._given = parse({k: v for k, v in (named | kw).items() if v is not _UNSET})
         options = Options(**self._given)
+        self._lineage = Lineage()
+        self._broker: Broker | None = None
         super().__init__(
             creator,
             echo=options.echo_pool,  # type: ignore[arg-type]
@@ -76,15 +78,13 @@ class SmartPool(internals.PoolBase):
 
             address = driver_for(dialect).address
             self._join_host_group = prepare(options, internals.connect_params(creator), address)
-        self._lineage = Lineage()
-        self._broker: Broker | None = None
 
     def _current_broker(self) -> Broker:
         """This process's side of the pool, made on first use. It opens and starts nothing."""
         process = forking.this_process()
         with process.lock:
             if self._broker is None or self._broker.pid != process.pid:
-                dialect = internals.dialect_of(self)  # With pool=, it comes after __init__.
+                dialect = internals.dialect_of(self)
                 driver, given = driver_for(dialect), self._given
                 if driver.in_process:
                     pings = {"pool_pre_ping": None} if "pool_ping" in given else {}
@@ -97,6 +97,12 @@ class SmartPool(internals.PoolBase):
                 self._lineage.listening = True
                 self._broker = broker
             return self._broker
+
+    def _on_new_dialect(self) -> None:
+        """Start again, unless it is in use already: then a second engine is sharing it."""
+        if self._broker and not self._broker.ledger.in_use:
+            self.dispose()
+            self._broker, self._lineage.listening = None, False
 
     # Checkout. This and the return take the lock themselves, and test for the rare cases before
     # calling out to them: a call costs as much as a tenth of what they do.
@@ -159,7 +165,7 @@ class SmartPool(internals.PoolBase):
     def _abandon(self, broker: Broker, lease: Lease, error: BaseException) -> None:
         ticket = lease.ticket
         try:
-            if lease.slot is not None:
+            if lease.is_valid:
                 if getattr(error, "invalidate_pool", False):
                     self._on_disconnect(lease.slot)
                 lease.invalidate(error)
@@ -195,13 +201,13 @@ class SmartPool(internals.PoolBase):
 
     # Return
 
-    def _check_in(self, lease: Lease, was_reset: bool, usable: bool = True) -> None:
+    def _check_in(self, lease: Lease, was_reset: bool, collecting: bool = False) -> None:
         broker, slot, ticket = self._broker, lease.slot, lease.ticket
         if broker is None or slot is None or slot.holder is not ticket or broker.pid != getpid():
             lease.release()  # It is the parent's, or the pool has taken it back already.
             return
         if broker.is_deciding():
-            broker.defer(self._check_in, lease, was_reset, not broker.is_async)
+            broker.defer(self._check_in, lease, was_reset, True)
             return
         ledger, listeners, record = broker.ledger, broker.listeners, slot.record
         try:
@@ -209,7 +215,7 @@ class SmartPool(internals.PoolBase):
                 if slot.echo:
                     self.logger.debug("Connection %r being returned to pool", record.live)
                 if record.dbapi_connection is not None:
-                    self._reset(broker, lease, record, was_reset, usable)
+                    self._reset(broker, lease, record, was_reset, collecting)
             finally:
                 lease.release()
                 detached, record.fairy_ref = record.fairy_ref is None, None
@@ -219,7 +225,7 @@ class SmartPool(internals.PoolBase):
                     record.check_in()
 
             now = clock()
-            if broker.observers:
+            if broker.observers and not collecting:  # The collector may be inside their locks.
                 broker.observe("hold", now - slot.taken_at)
             with broker.lock:
                 kept = ledger.give_back(slot, now)
@@ -229,17 +235,18 @@ class SmartPool(internals.PoolBase):
             if broker.deferred or (ledger.waiters and ledger.idle):
                 broker.settle()
             if not ledger.background and (now >= ledger.wake_at or ledger.lacks_spares()):
-                broker.settle(spares=True)
+                broker.settle(spares=not collecting)
         except BaseException:
             lease.release()
             broker.reclaim(ticket)
             raise
 
     def _reset(
-        self, broker: Broker, lease: Lease, record: Record, was_reset: bool, usable: bool
+        self, broker: Broker, lease: Lease, record: Record, was_reset: bool, collecting: bool
     ) -> None:
         """A connection that fails here is closed. Only a listener's or the caller's error shows."""
         style, connector = broker.ledger.options.pool_reset_on_return, broker.connector
+        usable = not (collecting and broker.is_async)  # The collector can't await.
         in_listener = True
         try:
             if broker.listeners.reset or broker.listeners.class_reset:
@@ -276,7 +283,7 @@ class SmartPool(internals.PoolBase):
             lease = Lease(self)
             lease.ticket = ticket
             lease.attach(slot)
-            self._check_in(lease, False, usable=not broker.is_async)
+            self._check_in(lease, False, collecting=True)
             if broker.is_async:
                 self.logger.warning("An async connection was dropped without close(), and is cut")
         elif slot:
@@ -323,7 +330,8 @@ class SmartPool(internals.PoolBase):
         """An empty pool with the same options, listeners and counters."""
         self.logger.info("Pool recreating")
         forking.this_process()
-        arguments = internals.inheritance(self) | self._given | {"echo_pool": self.echo}
+        arguments = internals.inheritance(self) | self._given
+        arguments["echo_pool"] = self.echo
         pool = type(self)(**arguments)
         pool._lineage = self._lineage
         return pool

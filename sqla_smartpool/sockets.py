@@ -16,6 +16,7 @@ from typing import Any
 from sqlalchemy.util import await_only
 
 from .concurrency import clock
+from .interruptions import raise_if_interrupted
 
 
 def poller(fd: int) -> Callable[[], list[Any]]:
@@ -37,7 +38,8 @@ def wait_readable(fd: int, seconds: float) -> bool:
 def _identity(fd: int) -> tuple[int, int] | None:
     try:
         status = os.fstat(fd)
-    except OSError:  # Closed, or on Windows.
+    except OSError as error:  # Closed, or on Windows.
+        raise_if_interrupted(error)
         return None
     return status.st_dev, status.st_ino
 
@@ -55,20 +57,21 @@ class Socket:
     def is_open(self) -> bool:
         return _identity(self.fd) == self._identity
 
-    def duplicate(self) -> int | None:
+    def twin(self) -> socket.socket | None:
+        """A second handle, for a connection that is ending: it may make both non-blocking."""
         try:
             copy = socket.dup(self.fd)
-        except OSError:
-            return None
-        if _identity(copy) == self._identity:
-            return copy
-        socket.close(copy)
+            if _identity(copy) == self._identity:
+                return socket.socket(fileno=copy)
+            socket.close(copy)
+        except OSError as error:
+            raise_if_interrupted(error)
         return None
 
     def cut(self) -> None:
         """End whatever call is blocked on it, on any thread or loop, in any driver."""
-        if (copy := self.duplicate()) is not None:
-            with contextlib.suppress(OSError), socket.socket(fileno=copy) as twin:
+        if twin := self.twin():
+            with twin, contextlib.suppress(OSError):
                 twin.shutdown(socket.SHUT_RDWR)
 
     def disown(self) -> None:
@@ -91,32 +94,22 @@ class Socket:
             return False
 
 
-class Farewell:
-    """Outlives the driver's close, to see the server hang up too.
+def await_hang_up(twin: socket.socket, until: float, *, on_loop: bool) -> None:
+    """Given a twin of a socket that its driver has closed, wait for the server to close too.
 
     Postgres does so only after freeing the backend's place, so a slot reused after that can't
     take the server's own count past the cap.
     """
-
-    def __init__(self, fd: int) -> None:
-        self._fd: int | None = fd
-
-    def wait(self, until: float, *, on_loop: bool) -> None:
-        fd, self._fd = self._fd, None
-        if fd is None:
-            return
-        with contextlib.suppress(OSError, asyncio.TimeoutError), socket.socket(fileno=fd) as twin:
-            twin.setblocking(False)
-            twin.shutdown(socket.SHUT_WR)
-            while (left := until - clock()) > 0:
-                if on_loop:
-                    receive = asyncio.get_running_loop().sock_recv(twin, 65536)
-                    data = await_only(asyncio.wait_for(receive, left))
-                else:
-                    data = twin.recv(65536) if wait_readable(fd, left) else b""
-                if not data:
-                    break
-
-    def __del__(self, close: Callable[[int], None] = socket.close) -> None:
-        if self._fd is not None:
-            close(self._fd)
+    try:
+        twin.setblocking(False)
+        twin.shutdown(socket.SHUT_WR)
+        while (left := until - clock()) > 0:
+            if on_loop:
+                receive = asyncio.get_running_loop().sock_recv(twin, 65536)
+                data = await_only(asyncio.wait_for(receive, left))
+            else:
+                data = twin.recv(65536) if wait_readable(twin.fileno(), left) else b""
+            if not data:
+                break
+    except (OSError, asyncio.TimeoutError) as error:
+        raise_if_interrupted(error)

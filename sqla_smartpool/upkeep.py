@@ -79,7 +79,7 @@ class Sweep:
         """Open the replacement first, if there is room and the connection has been of use."""
         ledger = self._ledger
         slot.renew_at = NEVER
-        of_use = slot.state is HELD or slot.used_at > slot.born
+        of_use = (slot.state is HELD or slot.used_at > slot.born) and self._now < slot.expires_at
         room = len(ledger.slots) < ledger.cap and self._planner.permits
         if of_use and room and slot.home is ledger.home and self._now >= ledger.outage.spares_at:
             self._planner.open_spare(self._now).replaces = slot

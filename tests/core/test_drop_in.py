@@ -1,0 +1,236 @@
+"""Each script runs on QueuePool and on SmartPool, which must look the same from outside."""
+
+import gc
+
+import pytest
+from sqlalchemy import create_engine, event, exc, text
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
+from sqlalchemy.pool import QueuePool
+
+from sqla_smartpool import SmartPool
+
+EVENTS = "connect first_connect checkout checkin reset invalidate soft_invalidate close detach"
+
+
+@pytest.fixture(params=["psycopg", "psycopg2", "sqlite"])
+def url(request, tmp_path):
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/test.db"
+    return request.getfixturevalue("db").url(request.param)
+
+
+def accessors(engine):
+    pool = engine.pool
+    return pool.size(), pool.checkedin(), pool.checkedout(), pool.overflow(), pool.timeout()
+
+
+def overflow(engine, see):
+    held = []
+    for _ in range(3):
+        held.append(engine.connect())
+        see(accessors(engine))
+    for connection in held:
+        connection.close()
+        see(accessors(engine))
+
+
+def invalidate(engine, see):
+    with engine.connect() as connection:
+        connection.connection.info["a"] = connection.connection.record_info["a"] = 1
+        connection.invalidate()
+        assert connection.scalar(text("select 1")) == 1
+        see(connection.connection.info.get("a"))
+
+
+def soft_invalidate(engine, see):
+    lease = engine.raw_connection()
+    first = lease.dbapi_connection
+    lease.invalidate(soft=True)
+    lease.cursor().execute("select 1")
+    lease.close()
+    with engine.connect() as connection:
+        see(connection.connection.dbapi_connection is first)
+
+
+def detach(engine, see):
+    with engine.connect() as connection:
+        connection.info["a"] = 1
+        connection.detach()
+        see((connection.connection.is_detached, connection.info["a"], engine.pool.checkedout()))
+        see(connection.scalar(text("select 1")))
+
+
+def rejected_by_a_listener(engine, see):
+    rejections = [exc.DisconnectionError()] * 3
+
+    @event.listens_for(engine, "checkout")
+    def reject(*args):
+        if rejections:
+            raise rejections.pop()
+
+    with pytest.raises(exc.InvalidRequestError):
+        engine.connect()
+    engine.connect().close()
+
+
+def dropped(engine, see):
+    engine.raw_connection()
+    gc.collect()
+    see(accessors(engine))
+
+
+def closed_twice(engine, see):
+    lease = engine.raw_connection()
+    lease.close()
+    other = engine.raw_connection()
+    lease.close()
+    see((lease.is_valid, accessors(engine)))
+    other.close()
+
+
+def dispose(engine, see):
+    engine.connect().close()
+    engine.dispose()
+    see(accessors(engine))
+    engine.connect().close()
+
+
+def isolation_level_is_restored(engine, see):
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.execute(text("select 1"))
+    with engine.connect() as connection:
+        see(connection.get_isolation_level())
+
+
+def uncommitted_work_is_rolled_back(engine, see):
+    with engine.begin() as connection:
+        connection.execute(text("create table if not exists work (n int)"))
+    lease = engine.raw_connection()
+    lease.cursor().execute("insert into work values (1)")
+    lease.close()
+    with engine.connect() as connection:
+        assert connection.scalar(text("select count(*) from work")) == 0
+
+
+def orm(engine, see):
+    class Base(DeclarativeBase):
+        pass
+
+    class Row(Base):
+        __tablename__ = "row"
+        id: Mapped[int] = mapped_column(primary_key=True)
+
+    Base.metadata.create_all(engine)
+    with Session(engine) as session, session.begin():
+        session.add(Row(id=1))
+    with Session(engine) as session:
+        see(session.get(Row, 1).id)
+    Base.metadata.drop_all(engine)
+
+
+def transcript(url, script, poolclass, **options):
+    engine = create_engine(url, poolclass=poolclass, pool_size=2, max_overflow=1, **options)
+    seen = []
+    for name in [*EVENTS.split(), "close_detached"]:
+        event.listen(engine, name, lambda *args, name=name: seen.append(name))
+    script(engine, seen.append)
+    engine.dispose()
+    return seen
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        overflow,
+        invalidate,
+        soft_invalidate,
+        detach,
+        dropped,
+        closed_twice,
+        dispose,
+        isolation_level_is_restored,
+        uncommitted_work_is_rolled_back,
+        orm,
+    ],
+)
+def test_same_events_and_answers(url, script):
+    stock = transcript(url, script, QueuePool)
+    assert transcript(url, script, SmartPool, pool_overflow_linger=0) == stock
+
+
+def test_a_checkout_listener_can_reject_a_connection(url):
+    ours, stock = (transcript(url, rejected_by_a_listener, pool) for pool in (SmartPool, QueuePool))
+    assert ours.count("checkout") == ours.count("checkin") == stock.count("checkout")
+
+
+def test_record_info_outlives_a_reconnect(url):
+    engine = create_engine(url, poolclass=SmartPool, pool_size=1, max_overflow=0)
+    with engine.connect() as connection:
+        connection.connection.record_info["kept"] = True
+        connection.invalidate()
+        assert connection.connection.record_info == {"kept": True}
+    engine.dispose()
+
+
+def test_reset_by_commit(url):
+    engine = create_engine(url, poolclass=SmartPool, pool_reset_on_return="commit")
+    lease = engine.raw_connection()
+    lease.cursor().execute("create table work (n int)")
+    lease.cursor().execute("insert into work values (1)")
+    lease.close()
+    engine.dispose()
+    with engine.connect() as connection:
+        assert connection.scalar(text("select count(*) from work")) == 1
+    engine.dispose()
+
+
+def test_spares_get_the_engines_isolation_level_and_late_listeners(db):
+    engine = create_engine(
+        db.url(), poolclass=SmartPool, pool_min_idle=2, isolation_level="SERIALIZABLE"
+    )
+    engine.pool.warm()
+    event.listen(engine, "connect", lambda connection, record: record.info.update(late=True))
+    with engine.connect() as connection:
+        assert connection.scalar(text("show transaction_isolation")) == "serializable"
+        assert connection.info["late"]
+    engine.dispose()
+
+
+def test_a_pool_instance_and_pool_events(db):
+    import psycopg
+
+    seen = []
+    pool = SmartPool(
+        lambda: psycopg.connect(db.url().set(drivername="postgresql").render_as_string(False)),
+        events=[(lambda *args: seen.append("checkout"), "checkout")],
+    )
+    repr(pool)
+    engine = create_engine("postgresql+psycopg://", pool=pool)
+    engine.connect().close()
+    db.kill_backends()
+    with engine.connect() as connection:
+        assert connection.scalar(text("select 1")) == 1
+    assert seen == ["checkout", "checkout"]
+    engine.dispose()
+
+
+def test_a_connection_held_across_dispose_closes_on_return(db):
+    engine = create_engine(db.url(), poolclass=SmartPool)
+    with engine.connect() as connection:
+        raw = connection.connection.dbapi_connection
+        engine.dispose()
+        assert connection.scalar(text("select 1")) == 1
+    assert raw.closed
+
+
+def test_a_prepared_two_phase_transaction_is_not_lent_on(own_postgres):
+    with own_postgres(max_prepared_transactions=1).database() as db:
+        engine = create_engine(db.url(), poolclass=SmartPool)
+        lease = engine.raw_connection()
+        lease.tpc_begin("left")
+        lease.tpc_prepare()
+        lease.close()
+        with engine.begin() as connection:
+            connection.execute(text("select 1"))
+        db.sql("rollback prepared 'left'")
+        engine.dispose()
