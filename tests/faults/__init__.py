@@ -1,0 +1,1 @@
+"""Forks, outages, signals and exits, on real Postgres."""

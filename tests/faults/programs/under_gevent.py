@@ -1,0 +1,69 @@
+from gevent import monkey
+
+monkey.patch_all()
+
+# ruff: noqa: E402
+import functools
+
+import gevent
+import psycopg2.extras
+
+from tests.faults.harness import (
+    Child,
+    TimeLimit,
+    ask,
+    assert_full_capacity,
+    backend,
+    fill,
+    next_backend,
+)
+from tests.faults.phases import PHASES
+from tests.faults.programs import make_engine, report, start_relay
+
+
+def time_out(phase, error, relay):
+    """A timeout lands only where the caller yields to the hub, so it can't come too early."""
+    with phase(functools.partial(make_engine, relay), relay) as (engine, call, _):
+        came_out = "nothing"
+        try:
+            with gevent.Timeout(0.02, error):
+                call()
+        except BaseException as raised:
+            came_out = type(raised).__name__
+        relay.heal()
+    assert_full_capacity(engine)
+    engine.pool.close()
+    return came_out
+
+
+def share_three_connections():
+    engine = make_engine(pool_size=3, max_overflow=0)
+
+    def task(token):
+        with engine.connect() as connection:
+            return ask(connection, f"SELECT {token}, pg_sleep(0.001)"), backend(connection)
+
+    tasks = [gevent.spawn(task, token) for token in range(50)]
+    tokens, backends = zip(*(task.get() for task in tasks), strict=True)
+    return {
+        "tokens": tokens,
+        "backends": len(set(backends)),
+        "child shares no backend": Child(fill, engine, 3).result().isdisjoint(backends),
+    }
+
+
+def replace_silent_connection(relay):
+    engine = make_engine(relay, pool_ping_after=0, pool_ping_timeout=0.2)
+    silenced = fill(engine, 1)
+    relay.silence_open()
+    return next_backend(engine) not in silenced
+
+
+psycopg2.extensions.set_wait_callback(psycopg2.extras.wait_select)
+with start_relay() as relay:
+    timeouts = {
+        name: [time_out(phase, error, relay) for error in (None, TimeLimit, TimeoutError)]
+        for name, phase in PHASES.items()
+    }
+    replaced = replace_silent_connection(relay)
+report({"timeouts": timeouts, "silent connection replaced": replaced} | share_three_connections())
