@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m tests.benchmarks --help`. They need Linux and the `bench` extra."""
