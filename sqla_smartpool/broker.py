@@ -58,6 +58,7 @@ class Broker:
         self.jobs = Jobs(self.decide, self.planner, self.connector, self.liveness, self.expect)
         self.failover = Failover(self.ledger)
         self.host: HostShare | None = None
+        internals.renew_listener_locks(pool)
         self.listeners = internals.Listeners(pool)
         self.listener_count = len(self.listeners.connect) + len(self.listeners.class_connect)
 
@@ -273,7 +274,6 @@ class Broker:
     def disown(self) -> None:
         self.pid = self.connector.pid = -1
         self._maintainer = self.host = None
-        internals.forget_listener_locks(self.pool)
         for slot in self.ledger.slots:
             if slot.record is not None:
                 forking.disown(slot.record)

@@ -91,6 +91,20 @@ class LoopSignal:
                 timer.cancel()
 
 
+class AnyLoopLock:
+    """For tasks of any loop. It polls, so it is only for what happens once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        while not self._lock.acquire(False):
+            await_only(asyncio.sleep(0.002))
+
+    def __exit__(self, *error: object) -> None:
+        self._lock.release()
+
+
 def start_thread(work: Callable[[], None], name: str) -> bool:
     """Run `work` on a daemon thread. False if none can start, as at interpreter shutdown."""
 

@@ -68,6 +68,7 @@ class Connector:
         self.find_socket(record)
         if record.socket:
             self.driver.clear_timeout(connection, record.added_params)
+            record.cancel_key = self.driver.cancel_key(connection)
             if self.lineage.behind_pooler is None:
                 self.lineage.behind_pooler = self.driver.is_behind_pooler(connection)
             if self.lineage.behind_pooler:
@@ -94,7 +95,7 @@ class Connector:
                 cause, (self.driver_error, OSError, asyncio.TimeoutError)
             )
         else:
-            transient = isinstance(cause, (self.driver_error, ConnectionError))
+            transient = isinstance(cause, (self.driver_error, ConnectionError, TimeoutError))
         if not transient or self.driver.in_process:
             return Failure.FATAL
         failure = self.driver.classify(cause)
@@ -126,7 +127,7 @@ class Connector:
                 record.socket.cut()
             elif record.socket:
                 self._prepare_close(record, record.socket)
-            if record.invalidated:
+            if record.invalidated and not self.driver.in_process:
                 self.dialect.do_terminate(connection)
             else:
                 self.dialect.do_close(connection)
@@ -138,7 +139,7 @@ class Connector:
 
     def _prepare_close(self, record: Record, socket: Socket) -> None:
         try:
-            self.driver.cancel_statement(record.live, JOB_LIMIT / 2)
+            self.driver.cancel_statement(record.live, record.cancel_key, JOB_LIMIT / 2)
         except Exception as error:
             raise_if_interrupted(error)
         if self._sees_off:
@@ -180,7 +181,7 @@ class Connector:
     def reuse_record(self, slot: Slot) -> None:
         record, slot.record = slot.record, None
         if record is not None:
-            record.fairy_ref = record.socket = None
+            record.fairy_ref = record.socket = record.cancel_key = None
             record.params = record.added_params = {}
             self._unused_records.append(record)
 

@@ -5,6 +5,7 @@ Methods take the DBAPI connection as SQLAlchemy sees it: for async drivers, its 
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import re
@@ -62,12 +63,15 @@ class Driver:
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
         """Stop relying on one server session, unless the user's `params` say otherwise."""
 
-    def cancel_statement(self, connection: Any, timeout: float) -> None:
+    def cancel_key(self, connection: Any) -> Any:
+        """Whatever `cancel_statement` needs that the driver may have dropped by then."""
+
+    def cancel_statement(self, connection: Any, key: Any, timeout: float) -> None:
         """Before a close: don't leave the server running a statement, and holding its locks."""
 
     def abort(self, connection: Any) -> None:
         """Free an async connection without awaiting."""
-        connection.terminate()
+        internals.force_close(connection)
 
 
 def _address(host: Any, port: Any) -> str:
@@ -167,7 +171,7 @@ class Psycopg(Libpq):
         if "prepare_threshold" not in params and connection.prepare_threshold == 5:
             connection.prepare_threshold = None
 
-    def cancel_statement(self, connection: Any, timeout: float) -> None:
+    def cancel_statement(self, connection: Any, key: Any, timeout: float) -> None:
         if connection.info.transaction_status == self._ACTIVE:
             connection.cancel_safe(timeout=timeout)
 
@@ -182,9 +186,19 @@ class AsyncPsycopg(Psycopg):
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
         super().adapt_to_pooler(connection.driver_connection, params)
 
-    def cancel_statement(self, connection: Any, timeout: float) -> None:
-        if connection.info.transaction_status == self._ACTIVE:
-            await_only(connection.driver_connection.cancel_safe(timeout=timeout))
+    def cancel_key(self, connection: Any) -> Any:
+        from psycopg import capabilities
+
+        return capabilities.has_cancel_safe() and connection.driver_connection.pgconn.cancel_conn()
+
+    def cancel_statement(self, connection: Any, key: Any, timeout: float) -> None:
+        from psycopg import generators, waiting
+
+        # Cancelled twice, as anyio does it, psycopg hangs up with the statement still running.
+        if key and (connection.closed or connection.info.transaction_status == self._ACTIVE):
+            key.start()
+            sending = waiting.wait_conn_async(generators.cancel(key), 0.1)
+            await_only(asyncio.wait_for(sending, timeout))
 
     def abort(self, connection: Any) -> None:
         connection.driver_connection.pgconn.finish()
@@ -217,6 +231,9 @@ class Asyncpg(Postgres):
             connection.driver_connection._stmt_cache_enabled = False
         if not params.keys() & {"prepared_statement_cache_size", "prepared_statement_name_func"}:
             internals.use_unnamed_statements(connection)
+
+    def abort(self, connection: Any) -> None:
+        connection.driver_connection.terminate()
 
 
 class Pg8000(Postgres):

@@ -7,9 +7,10 @@ subclasses here, and fires the same events in the same order.
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import socket
+import threading
+import traceback
 import weakref
 from collections.abc import Callable, Mapping, Sized
 from os import getpid
@@ -20,7 +21,7 @@ from sqlalchemy.engine import Connection, Dialect
 from sqlalchemy.pool import Pool, PoolProxiedConnection, PoolResetState
 from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord
 
-from .concurrency import clock
+from .concurrency import AnyLoopLock, clock
 from .errors import InheritedConnectionError
 from .interruptions import raise_if_interrupted
 from .options import NEVER
@@ -62,6 +63,10 @@ class PoolBase(Pool):
         self._on_disconnect(connection.slot if isinstance(connection, Lease) else None)
         if _checkin and connection.is_valid:
             connection.invalidate(exception)
+
+    def _close_connection(self, connection: Any, *, terminate: bool = False) -> None:
+        if not terminate:  # Otherwise a `connect` listener has raised, and the connector aborts.
+            super()._close_connection(connection)
 
     def _should_wrap_creator(self, creator: Any) -> Any:
         create = super()._should_wrap_creator(creator)
@@ -105,12 +110,13 @@ class Listeners:
         self.checkin, self.class_checkin = views(pool.dispatch.checkin)
 
 
-def forget_listener_locks(pool: Pool) -> None:
-    """In a forked child, the thread that held one is gone."""
+def renew_listener_locks(pool: Pool) -> None:
+    """The first connect's listeners run under a lock. A fork can leave it held, and on an async
+    engine it belongs to one loop."""
     dispatch: Any = pool.dispatch
-    for listeners in (dispatch.connect, dispatch.first_connect):
-        if hasattr(listeners, "_exec_once_mutex"):
-            listeners._exec_once_mutex = None
+    for event in (dispatch.connect, dispatch.first_connect):
+        lock = AnyLoopLock() if pool._dialect.is_async else threading.Lock()
+        event.for_modify(dispatch)._exec_once_mutex = lock
 
 
 def dialect_ping(dialect: Dialect, connection: Any) -> bool:
@@ -119,7 +125,7 @@ def dialect_ping(dialect: Dialect, connection: Any) -> bool:
         return dialect.do_ping(connection)
     except dialect.loaded_dbapi.Error as error:
         raise_if_interrupted(error)
-        with contextlib.suppress(exc.StatementError):
+        try:
             Connection._handle_dbapi_exception_noconnection(
                 error,
                 dialect,
@@ -127,7 +133,13 @@ def dialect_ping(dialect: Dialect, connection: Any) -> bool:
                 invalidate_pool_on_disconnect=False,
                 is_pre_ping=True,
             )
+        except exc.StatementError as wrapped:
+            traceback.clear_frames(wrapped.__traceback__)  # A cycle that holds the caller's frames.
         return False
+
+
+def force_close(async_adapter: Any) -> None:
+    async_adapter._terminate_force_close()
 
 
 def use_unnamed_statements(asyncpg_adapter: Any) -> None:
@@ -176,6 +188,7 @@ class Record(_ConnectionRecord):
         self.twin: socket.socket | None = None  # Outlives the close, to see the server hang up.
         self.params: Mapping[str, Any] = {}  # What the driver was given.
         self.added_params: Mapping[str, Any] = {}  # What the pool added to that.
+        self.cancel_key: Any = None
         self.adopted = False
         self.invalidated = False
 

@@ -14,7 +14,7 @@ def raise_if_interrupted(error: BaseException) -> None:
     inner = error.__context__
     if inner and inner.__traceback__:
         caught_on_the_way = inner.__traceback__.tb_frame in _frames(error)
-        if caught_on_the_way and _from_signal_handler(inner):
+        if caught_on_the_way and (_from_signal_handler(inner) or _from_hub(inner)):
             raise inner from None
 
 
@@ -22,11 +22,15 @@ def _frames(error: BaseException) -> list[FrameType]:
     return [frame for frame, _ in walk_tb(error.__traceback__)]
 
 
-def _from_hub(error: Exception) -> bool:
+def _from_hub(error: BaseException) -> bool:
     """`gevent.Timeout(seconds, MyError)` throws a plain Exception into a waiting greenlet."""
-    frames = _frames(error)
-    module = str(frames[-1].f_globals.get("__name__")) if frames else ""
-    return module.startswith("gevent.") and not isinstance(error, OSError)
+    modules = [str(frame.f_globals.get("__name__")) for frame in _frames(error)]
+    if not modules or not modules[-1].startswith("gevent."):
+        return False
+    in_socket = any(name.startswith(("gevent._socket", "gevent.ssl")) for name in modules)
+    if isinstance(error, OSError):  # Those of gevent's own sockets are a connection's failures.
+        return error.errno is None and not (in_socket and "timed out" in str(error))
+    return True
 
 
 def _from_signal_handler(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -95,6 +96,8 @@ class Jobs:
         is_news = self.last_error is None
         self.last_error = duplicate(error)  # Without its traceback, which holds callers' frames.
         raised = self._decide(self._planner.connect_failed, slot, failure, error, clock())
+        if not raised:  # pg8000 leaves its socket open, in a frame that only the collector frees.
+            traceback.clear_frames(error.__traceback__)
         logger = self._connector.pool.logger
         log = logger.warning if is_news and not raised else logger.debug
         log("Connect failed, and %s: %s", failure.value, diagnosis.one_line(error))
