@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any, Protocol, TypeVar
@@ -42,17 +41,16 @@ class Broker:
         self.pid = process.pid
         self.pool = pool
         self.observers = lineage.observers
-        self.lock, counters = lineage.tally(process)
+        self.lock, self.deferred = process.lock, process.deferred
         # True in a finalizer or a signal handler that has interrupted `decide` on this thread.
         self.is_deciding: Callable[[], bool] = self.lock._is_owned
-        self.deferred: deque[Callable[[], Any]] = deque()
 
         self.connector = Connector(pool, driver, options, lineage)
         self.liveness = Liveness(self.connector, options)
         self.is_async: bool = self.connector.dialect.is_async
         self.loop_bound = self.is_async and not driver.in_process
         background = options.pool_background and not driver.in_process
-        self.ledger = Ledger(options, counters, background=background)
+        self.ledger = Ledger(options, lineage.counters(process), background=background)
         callers_connect = not (background and driver.connects_on_worker)
         self.planner = Planner(self.ledger, callers_connect=callers_connect)
         self.jobs = Jobs(self.decide, self.planner, self.connector, self.liveness, self.expect)
@@ -145,7 +143,8 @@ class Broker:
         """Have upkeep run by `when`, and by any earlier time that the ledger has set."""
         if when < self.ledger.wake_at:
             self.decide(self.ledger.wake_by, when)
-        if self._maintainer and self.ledger.wake_at < self._maintainer.next_step:
+        in_use = self.ledger.slots or self.ledger.home
+        if self._maintainer and in_use and self.ledger.wake_at < self._maintainer.next_step:
             self._maintainer.wake()
 
     # Jobs
@@ -157,7 +156,7 @@ class Broker:
             self.leave(home)
             return True
         needs_no_worker = state is CLOSING and (
-            self.connector.is_finished(slot) or not home.running
+            self.connector.is_finished(slot) or slot.stranded or not home.running
         )
         work = functools.partial(self._work, slot, state)
         if self.ledger.background and not needs_no_worker and home.spawn(work):

@@ -8,7 +8,8 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from . import concurrency
@@ -32,7 +33,11 @@ class Process:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.lock = _thread.RLock()  # For setting things up on first use.
+        # Over every ledger: with one each, the collector could take two in either order. Native
+        # even under gevent, as nothing waits while holding it. Re-entrant only so that it can
+        # tell when this thread is inside already.
+        self.lock: Any = _thread.RLock()
+        self.deferred: deque[Callable[[], Any]] = deque()  # What such a thread has put off.
         self.residents: Registry[Resident] = Registry()
         self.services: dict[object, Any] = {}  # The maintainer and the host groups.
         self.in_drivers: dict[int, float] = {}  # Our worker threads, and since when.

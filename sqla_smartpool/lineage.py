@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import _thread
 from collections.abc import Callable
-from typing import Any
 
 from .stats import Counters
 
@@ -19,11 +17,8 @@ class Lineage:
         self.observers: list[Observer] = []
         self._process: object = None
 
-    def tally(self, process: object) -> tuple[Any, Counters]:
-        """This process's counters and the lock over them. A forked child starts afresh."""
+    def counters(self, process: object) -> Counters:
+        """A forked child starts afresh."""
         if self._process is not process:
-            # Native even under gevent: nothing waits while holding it. Re-entrant only so that
-            # it can tell when this thread is inside already.
-            self._tally = _thread.RLock(), Counters()
-            self._process = process
-        return self._tally
+            self._counters, self._process = Counters(), process
+        return self._counters

@@ -82,6 +82,8 @@ class SmartPool(internals.PoolBase):
     def _current_broker(self) -> Broker:
         """This process's side of the pool, made on first use. It opens and starts nothing."""
         process = forking.this_process()
+        if self._broker is not None and self._broker.pid == process.pid:
+            return self._broker
         with process.lock:
             if self._broker is None or self._broker.pid != process.pid:
                 dialect = internals.dialect_of(self)
@@ -107,9 +109,10 @@ class SmartPool(internals.PoolBase):
     # Checkout. This and the return take the lock themselves, and test for the rare cases before
     # calling out to them: a call costs as much as a tenth of what they do.
 
-    def connect(self, _retry: bool = True) -> PoolProxiedConnection:
+    def connect(self, _retrying_since: float | None = None) -> PoolProxiedConnection:
         """Check out a connection. Its ``close()`` returns it."""
-        started = now = clock()
+        now = clock()
+        started = _retrying_since or now
         broker = self._broker
         if broker is None or broker.pid != getpid():
             broker = self._current_broker()
@@ -156,11 +159,11 @@ class SmartPool(internals.PoolBase):
             self._abandon(broker, lease, error)
             if not rejected:
                 raise
-            if not _retry:
+            if _retrying_since:
                 raise exc.InvalidRequestError(
                     "Checkout listeners rejected two connections"
                 ) from error
-        return self.connect(_retry=False)
+        return self.connect(started)
 
     def _abandon(self, broker: Broker, lease: Lease, error: BaseException) -> None:
         ticket = lease.ticket
@@ -203,8 +206,8 @@ class SmartPool(internals.PoolBase):
 
     def _check_in(self, lease: Lease, was_reset: bool, collecting: bool = False) -> None:
         broker, slot, ticket = self._broker, lease.slot, lease.ticket
-        if broker is None or slot is None or slot.holder is not ticket or broker.pid != getpid():
-            lease.release()  # It is the parent's, or the pool has taken it back already.
+        if broker is None or slot is None or not lease.is_current():
+            lease.release()
             return
         if broker.is_deciding():
             broker.defer(self._check_in, lease, was_reset, True)

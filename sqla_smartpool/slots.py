@@ -49,6 +49,7 @@ class Slot:
     dirty: bool = False  # Its holder has touched it, so it can't go back as it is.
     suspect: bool = False  # A sibling died, so it needs a ping however recently it was used.
     lost: bool = False  # The peer doesn't answer, so it closes without a goodbye.
+    stranded: bool = False  # Its event loop is blocked or stopped, and can't close it.
 
     waiter: Waiter | None = None  # Whom it is being opened for.
     replaces: Slot | None = None  # The ageing slot that it is being opened for.

@@ -55,7 +55,8 @@ class Sweep:
         was_lost, slot.lost = slot.lost, True
         slot.retire("timed out")
         if slot.holder is None and slot.state is not OPENING:
-            ledger.start_job(slot, CLOSING, self._now)  # Its event loop isn't running.
+            slot.stranded = True
+            ledger.start_job(slot, CLOSING, self._now)
             return
         if slot.record and slot.record.socket:
             self.overdue.append(slot.record.socket)

@@ -7,6 +7,7 @@ import pytest
 from sqlalchemy import exc
 
 from sqla_smartpool import PoolClosedError, PoolTimeoutError, planner
+from sqla_smartpool.maintainer import Maintainer
 from tests.core.fake import Error, assert_full_capacity, fail, hang
 from tests.support.waiting import eventually
 
@@ -26,12 +27,13 @@ def fill(pool, count):
     return connections
 
 
-def test_nothing_happens_before_first_use(server):
-    before = set(threading.enumerate())
+def test_nothing_happens_before_first_use(server, monkeypatch):
+    woken = []
+    monkeypatch.setattr(Maintainer, "wake", lambda _: woken.append(threading.current_thread()))
     pool = server.pool(pool_min_idle=2)
-    pool.status(), pool.stats(), pool.dispose(), pool.recreate()
+    pool.status(), pool.stats(), pool.resize(pool_size=3), pool.dispose(), pool.recreate()
     assert not server.calls
-    assert set(threading.enumerate()) <= before
+    assert threading.current_thread() not in woken
 
 
 @pytest.mark.parametrize(("lifo", "expected"), [(True, -1), (False, 0)])
