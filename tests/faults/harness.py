@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 from concurrent.futures import Future
@@ -112,6 +114,7 @@ class Child:
         self.pid = fork()
         if self.pid == 0:
             try:
+                faulthandler.register(signal.SIGUSR2, sys.__stderr__)
                 try:
                     outcome = work(*args), None
                 except BaseException:
@@ -122,10 +125,13 @@ class Child:
                 os._exit(0)
         os.close(writer)
 
-    def result(self, timeout=PATIENCE):
+    def result(self, timeout=PATIENCE / 2):
         with open(self._reader, "rb") as pipe:
             try:
-                assert wait_readable(self._reader, timeout), "the child hung"
+                if not wait_readable(self._reader, timeout):
+                    os.kill(self.pid, signal.SIGUSR2)  # Have it print where.
+                    wait_readable(self._reader, 1)
+                    raise AssertionError("the child hung")
                 value, failure = pickle.load(pipe)
             finally:
                 os.kill(self.pid, signal.SIGKILL)

@@ -144,3 +144,16 @@ def test_multiprocessing_worker(link):
 
     assert worker.exitcode == 0
     assert fill(engine, 2) == parents
+
+
+def test_inherited_connection_closed_in_the_child_stays_out_of_its_pool(link):
+    engine = link.engine(pool_size=2, max_overflow=0)
+
+    def close_inherited():
+        own = fill(engine, 2)
+        inherited.close()
+        assert engine.pool.stats().idle == 2
+        return fill(engine, 2) == own
+
+    with engine.connect() as inherited:
+        assert Child(close_inherited).result()

@@ -1,0 +1,245 @@
+"""What a caller sees for each fault, on SmartPool and on QueuePool with pre-ping, as a table."""
+
+import argparse
+import contextlib
+import functools
+import gc
+import logging
+import platform
+import signal
+import threading
+import time
+import warnings
+from concurrent.futures import wait
+from types import SimpleNamespace
+
+import sqlalchemy
+from sqlalchemy import QueuePool, create_engine, event, exc
+
+from sqla_smartpool import SmartPool
+from tests.faults.harness import (
+    Child,
+    TimeLimit,
+    ask,
+    fill,
+    in_thread,
+    next_backend,
+    write,
+)
+from tests.support.postgres import Postgres
+from tests.support.relay import Relay
+from tests.support.waiting import eventually
+
+POOLS = {
+    "SmartPool": {"poolclass": SmartPool},
+    "QueuePool with pre-ping": {"poolclass": QueuePool, "pool_pre_ping": True},
+}
+SIZE = 10
+ARGUMENTS = {"pool_size": SIZE, "max_overflow": 0, "pool_timeout": 12}
+GIVE_UP = 20
+QUIET = 0.6  # Past SmartPool's default pool_ping_after.
+FAULTS = {}
+
+
+def fault(label):
+    return lambda measure: FAULTS.setdefault(label, measure)
+
+
+def outcome(call, *args):
+    started = time.perf_counter()
+    future = in_thread(call, *args)
+    if not wait([future], GIVE_UP).done:
+        return f"still blocked after {GIVE_UP} s"
+    seconds = time.perf_counter() - started
+    took = f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+    error = future.exception()
+    return f"`{type(error).__name__}` after {took}" if error else f"succeeds in {took}"
+
+
+def fails(call, *args):
+    return in_thread(call, *args).exception(GIVE_UP) is not None
+
+
+@fault("Every idle connection is killed")
+def killed(lab):
+    fill(lab.engine, SIZE)
+    lab.db.kill_backends()
+    return outcome(next_backend, lab.engine)
+
+
+@fault("Checkout while Postgres is down for 2 s")
+def restart(lab):
+    fill(lab.engine, SIZE)
+    lab.server.stop()
+    starter = threading.Timer(2, lab.server.start)
+    starter.start()
+    seen = outcome(next_backend, lab.engine)
+    starter.join()
+    return seen
+
+
+@fault("Postgres stays down: one checkout, then the next")
+def long_outage(lab):
+    fill(lab.engine, SIZE)
+    lab.relay.refuse()
+    lab.relay.cut()
+    return f"{outcome(next_backend, lab.engine)}, then {outcome(next_backend, lab.engine)}"
+
+
+@fault("The server is full for 2 s")
+def full(lab):
+    limit = f"ALTER ROLE {lab.db.user} CONNECTION LIMIT %s"
+    lab.db.sql(limit, [0])
+    lifter = threading.Timer(2, lab.db.sql, [limit, [-1]])
+    lifter.start()
+    seen = outcome(next_backend, lab.engine)
+    lifter.join()
+    return seen
+
+
+@fault("Wrong password")
+def wrong_password(lab):
+    lab.db.sql(f"ALTER ROLE {lab.db.user} PASSWORD NULL")
+    return outcome(next_backend, lab.engine)
+
+
+@fault("Ten idle connections go silent")
+def silent_idle(lab):
+    fill(lab.engine, SIZE)
+    lab.relay.silence_open()
+    time.sleep(QUIET)
+    return outcome(next_backend, lab.engine)
+
+
+@fault("A connection goes silent just after its last use")
+def silent_recent(lab):
+    fill(lab.engine, 1)
+    lab.relay.silence_open()
+    return outcome(next_backend, lab.engine)
+
+
+@fault("New connections are silent too")
+def silent_network(lab):
+    fill(lab.engine, SIZE)
+    lab.relay.silence_all()
+    time.sleep(QUIET)
+    return outcome(next_backend, lab.engine)
+
+
+@fault("Rollback on a silent network")
+def silent_rollback(lab):
+    connection = lab.engine.connect()
+    ask(connection, "SELECT 1")
+    lab.relay.silence_open()
+    return outcome(connection.rollback)
+
+
+@fault("Switchover, then 20 writes")
+def switchover(lab):
+    # Sessions keep the setting that they began with: old ones are read-only, new ones are not.
+    lab.db.sql(f"ALTER ROLE {lab.db.user} SET default_transaction_read_only = on")
+    fill(lab.engine, SIZE)
+    lab.db.sql(f"ALTER ROLE {lab.db.user} RESET default_transaction_read_only")
+    return f"{sum(fails(write, lab.engine) for _ in range(20))} refused"
+
+
+@fault("A forked child checks out")
+def child_checks_out(lab):
+    parents = fill(lab.engine, 1)
+    shared = Child(next_backend, lab.engine).result() in parents
+    return "shares the parent's connection" if shared else "gets its own connection"
+
+
+@fault("A forked child calls `dispose()`")
+def child_disposes(lab):
+    fill(lab.engine, SIZE)
+    before = lab.db.backends()
+    Child(lab.engine.dispose).result()
+    time.sleep(0.5)  # For the server to notice.
+    return f"the parent loses {len(before - lab.db.backends())} of {len(before)} connections"
+
+
+@fault("A forked child leaves its parent's `begin()` block")
+def child_leaves_block(lab):
+    block = lab.engine.begin()
+    block.__enter__().exec_driver_sql("INSERT INTO notes DEFAULT VALUES")
+
+    def leave():
+        with contextlib.suppress(exc.SQLAlchemyError):
+            block.__exit__(None, None, None)
+
+    Child(leave).result()
+    [(committed,)] = lab.db.sql("SELECT count(*) FROM notes")
+    block.__exit__(None, None, None)
+    return f"the parent's transaction is {'committed' if committed else 'untouched'}"
+
+
+@fault("A signal handler raises during the rollback on return")
+def interrupted_reset(lab):
+    def time_is_up(number, frame):
+        raise TimeLimit
+
+    connection = lab.engine.raw_connection()
+    connection.cursor().execute("SELECT 1")
+    lab.relay.delay(1)
+    signal.signal(signal.SIGALRM, time_is_up)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        connection.close()
+    except TimeLimit:
+        return "the exception comes out"
+    return "the exception is swallowed"
+
+
+@fault("A `checkin` listener raises")
+def listener_raises(lab):
+    def refuse(*args):
+        raise LookupError
+
+    event.listen(lab.engine, "checkin", refuse, once=True)
+    with contextlib.suppress(LookupError):
+        next_backend(lab.engine)
+    gc.collect()
+    return f"{lab.engine.pool.checkedout()} of {SIZE} slots lost"
+
+
+def measure(server, driver, scenario, pool):
+    with server.database() as db, Relay(server.host, server.port) as relay:
+        db.sql("CREATE TABLE notes (id serial)")
+        engine = create_engine(
+            db.url(driver, port=relay.port),
+            connect_args=db.connect_args(driver),
+            **ARGUMENTS | pool,
+        )
+        seen = scenario(SimpleNamespace(server=server, db=db, relay=relay, engine=engine))
+        relay.cut()  # Frees a caller who is still blocked.
+        eventually(lambda: not relay.open_flows())
+        engine.dispose()
+        return seen
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--driver", choices=["psycopg", "psycopg2"], default="psycopg")
+    driver = parser.parse_args().driver
+    logging.disable()
+    warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")
+
+    def print_row(*cells):
+        print("|", " | ".join(cells), "|", flush=True)
+
+    with Postgres() as server:
+        [(version,)] = server.sql("SHOW server_version")
+        print(
+            f"Python {platform.python_version()}, SQLAlchemy {sqlalchemy.__version__}, {driver}, "
+            f"Postgres {version.split()[0]}.\n"
+        )
+        print_row("fault", *POOLS)
+        print_row(*["---"] * (1 + len(POOLS)))
+        for label, scenario in FAULTS.items():
+            run = functools.partial(measure, server, driver, scenario)
+            print_row(label, *map(run, POOLS.values()))
+
+
+if __name__ == "__main__":
+    main()
