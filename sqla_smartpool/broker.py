@@ -185,6 +185,8 @@ class Broker:
                 raise
             self.pool.logger.error("Exception in the pool's background work", exc_info=True)
         self.settle()
+        if not self.is_async:
+            forking.worker_ends()
 
     def close_now(self, change: Callable[[float], None]) -> None:
         """Apply a change that discards slots, and close those in this thread where it can."""

@@ -71,8 +71,11 @@ class Connector:
             record.cancel_key = self.driver.cancel_key(connection)
             if self.lineage.behind_pooler is None:
                 self.lineage.behind_pooler = self.driver.is_behind_pooler(connection)
+            elif self.lineage.behind_pooler:
+                self.driver.wait_for_server(connection)
             if self.lineage.behind_pooler:
                 self.driver.adapt_to_pooler(connection, record.params)
+                internals.avoid_setup_transactions(self.dialect, connection)
         record.params = record.added_params = {}  # They hold the password.
         record.adopted = True
 

@@ -60,6 +60,9 @@ class Driver:
     def is_behind_pooler(self, connection: Any) -> bool:
         return False
 
+    def wait_for_server(self, connection: Any) -> None:
+        """A pooler lets a client in before it has a server connection for it."""
+
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
         """Stop relying on one server session, unless the user's `params` say otherwise."""
 
@@ -135,6 +138,9 @@ class Postgres(Driver):
     def is_behind_pooler(self, connection: Any) -> bool:
         """A pooler makes up the pid that it reports at login."""
         return self.backend_pid(connection) != self._ask_backend_pid(connection)
+
+    def wait_for_server(self, connection: Any) -> None:
+        self._ask_backend_pid(connection)
 
     def _ask_backend_pid(self, connection: Any) -> int:
         before, connection.autocommit = connection.autocommit, True
@@ -227,7 +233,7 @@ class Asyncpg(Postgres):
         return int(await_only(statement.fetchval()))
 
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
-        if "statement_cache_size" not in params:
+        if "statement_cache_size" not in params and not params.get("prepared_statement_cache_size"):
             connection.driver_connection._stmt_cache_enabled = False
         if not params.keys() & {"prepared_statement_cache_size", "prepared_statement_name_func"}:
             internals.use_unnamed_statements(connection)

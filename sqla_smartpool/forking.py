@@ -6,6 +6,7 @@ import _thread
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -41,6 +42,7 @@ class Process:
         self.residents: Registry[Resident] = Registry()
         self.services: dict[object, Any] = {}  # The maintainer and the host groups.
         self.in_drivers: dict[int, float] = {}  # Our worker threads, and since when.
+        self.ending: deque[tuple[int, float]] = deque(maxlen=64)  # Their native ids, and when.
         self.exiting = False
 
 
@@ -88,14 +90,37 @@ def in_driver() -> Iterator[None]:
         in_drivers.pop(me, None)
 
 
+def worker_ends() -> None:
+    """A thread takes one more of OpenSSL's locks as it exits, after Python has let go of it."""
+    with _gate:
+        this_process().ending.append((threading.get_native_id(), clock()))
+
+
 def _wait_for_workers(patience: float) -> None:
     """One that has been busy for longer than `patience` is waiting on the network."""
-    in_drivers, me = this_process().in_drivers, threading.get_ident()
-    give_up = clock() + patience
-    while (now := clock()) < give_up and any(
-        now < since + patience for worker, since in in_drivers.copy().items() if worker != me
-    ):
+    process, give_up = this_process(), clock() + patience
+
+    def any_is_busy(now: float) -> bool:
+        return any(
+            now < since + patience and worker != threading.get_ident()
+            for worker, since in process.in_drivers.copy().items()
+        ) or any(
+            now < since + patience and _is_still_ending(worker, now - since)
+            for worker, since in process.ending.copy()
+        )
+
+    while (now := clock()) < give_up and any_is_busy(now):
         time.sleep(0.0005)
+
+
+def _is_still_ending(native_id: int, seconds: float) -> bool:
+    if native_id == threading.get_native_id():  # Under gevent, it was never a thread.
+        return False
+    return (
+        os.path.exists(f"/proc/self/task/{native_id}")
+        if sys.platform == "linux"
+        else seconds < 0.01
+    )
 
 
 def _at_exit() -> None:

@@ -142,6 +142,22 @@ def force_close(async_adapter: Any) -> None:
     async_adapter._terminate_force_close()
 
 
+def avoid_setup_transactions(dialect: Any, connection: Any) -> None:
+    """Both psycopgs look hstore up in a transaction, which statement pooling refuses."""
+    if dialect._on_connect_isolation_level == "AUTOCOMMIT":
+        dialect.set_isolation_level(connection, "AUTOCOMMIT")
+        if dialect.driver == "psycopg":
+            dialect._type_info_fetch = _fetch_type_info
+
+
+def _fetch_type_info(connection: Any, name: str) -> Any:
+    from psycopg.types import TypeInfo
+
+    query = "SELECT oid, typarray FROM pg_type WHERE oid = to_regtype(%s)"
+    row = connection.exec_driver_sql(query, (name,)).first()
+    return row and TypeInfo(name, *row)
+
+
 def use_unnamed_statements(asyncpg_adapter: Any) -> None:
     asyncpg_adapter._prepared_statement_cache = None
     asyncpg_adapter._prepared_statement_name_func = lambda: ""
