@@ -9,7 +9,7 @@ import multiprocessing
 import os
 import signal
 import traceback
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import asdict, dataclass, field
 
 FORK = multiprocessing.get_context("fork")
@@ -18,7 +18,7 @@ FORK = multiprocessing.get_context("fork")
 ABOUT_EQUAL = 0.9
 
 _QUICK_ROUNDS, _QUICK_SHARE = 2, 0.25
-_ROW_TIME_LIMIT = 180
+_ROW_TIME_LIMIT = 240
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,7 @@ def afresh(contender):
         with contender() as only_turn:
             return only_turn(seconds)
 
-    return stateless(turn)
-
-
-def stateless(turn):
-    @contextmanager
-    def contender():
-        yield turn
-
-    return contender
+    return lambda: nullcontext(turn)
 
 
 def run(row, *, quick):

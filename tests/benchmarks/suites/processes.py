@@ -50,12 +50,12 @@ def rows(lab):
     process_per_task = workers.forked(workers.in_new_process)
     yield Row(
         "a process per task, host limit 8",
-        "32 workers each fork one child after another, which connects, runs `SELECT 1` and exits."
+        "16 workers each fork one child after another, which connects, runs `SELECT 1` and exits."
         f" A wait is a child's whole life. {_SIDES} QueuePool direct has no cap.",
-        workers.contenders(lab, [HOST_LIMITED, BOUNCED, DIRECT], 32, process_per_task),
+        workers.contenders(lab, [HOST_LIMITED, BOUNCED, DIRECT], 16, process_per_task),
         [Ratio("rate", [DIRECT]), *_BESIDE_PGBOUNCER],
         rounds=3,
-        seconds=1.5,
+        seconds=2.5,
     )
     one_slot = lab.postgres(opened=0, host_limit=1)
     for holder, method, killed in [

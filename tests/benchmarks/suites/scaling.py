@@ -14,7 +14,7 @@ METHOD = (
 
 
 def rows(lab):
-    for count in 8, 32, 128, 256:
+    for count in 8, 32, 64, 128, 256:
         yield Row(
             f"{count} workers",
             METHOD,

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from tempfile import TemporaryDirectory
 
 from sqlalchemy import literal_column, select
 from sqlalchemy.ext.asyncio import AsyncSession
@@ -16,7 +18,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 from sqla_smartpool.cli.workloads import closed_loop, short_task
 from tests.benchmarks import lifetime, loads
-from tests.benchmarks.race import Ratio, Row, afresh, stateless
+from tests.benchmarks.race import Ratio, Row, afresh
 from tests.benchmarks.rivals import FLOOR, SAME, SMART, contender, open_engine
 
 LAYER = "layer: "  # These rows are also run on the other SQLAlchemy.
@@ -184,19 +186,27 @@ def _lifetime(base):
         " once, forks a child that exits at once, and ends without `dispose()`. QueuePool comes"
         " with SQLAlchemy, so it is the floor too.",
         {
-            SMART: stateless(partial(_one_life, ["sqla_smartpool", "SmartPool", url])),
-            SAME: stateless(partial(_one_life, ["sqlalchemy", "QueuePool", url])),
+            SMART: partial(_lives, "sqla_smartpool", "SmartPool", url),
+            SAME: partial(_lives, "sqlalchemy", "QueuePool", url),
         },
         [Ratio(stage, [SAME], TARGET) for stage in stages],
         seconds=0,
     )
 
 
-def _one_life(pool, seconds):
-    command = [sys.executable, "-m", lifetime.__name__]
-    output = subprocess.check_output(command, input=json.dumps(pool), text=True)
-    marks = json.loads(output) | {"exit": time.monotonic()}
-    return {stage: end - start for (_, start), (stage, end) in itertools.pairwise(marks.items())}
+@contextmanager
+def _lives(*pool):
+    def turn(seconds):
+        command = [sys.executable, "-m", lifetime.__name__]
+        output = subprocess.check_output(command, input=json.dumps(pool), text=True, env=env)
+        marks = (json.loads(output) | {"exit": time.monotonic()}).items()
+        return {stage: end - start for (_, start), (stage, end) in itertools.pairwise(marks)}
+
+    # Everyone imports from bytecode, however they were installed.
+    with TemporaryDirectory() as cache:
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        turn(0)
+        yield turn
 
 
 def _after_quiet(name, setup, operation):
