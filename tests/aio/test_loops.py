@@ -2,12 +2,14 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import uvloop
 
 from tests.aio.engines import disposing, fill, on_every_driver, on_network_drivers, use
+from tests.drivers.rig import on
 from tests.support.waiting import aeventually, eventually
 
 
@@ -128,3 +130,18 @@ def test_dispose_outside_any_greenlet_while_the_loop_is_paused(rig):
     assert loop.run_until_complete(use(rig, engine)) not in old
     loop.run_until_complete(engine.dispose())
     loop.close()
+
+
+@on(["asyncpg"])
+def test_close_does_not_wait_for_a_ping_that_was_about_to_begin(rig, relay):
+    engine = rig.async_engine(relay=relay, pool_keepalive=0.02, pool_ping_timeout=600)
+
+    async def main():
+        await use(rig, engine)
+        relay.silence_all()
+        time.sleep(0.1)  # The ping falls due, but a busy loop can't start it.
+        await engine.pool.aclose(timeout=10)
+        assert engine.pool.checkedin() == 0
+        relay.heal()
+
+    asyncio.run(main())

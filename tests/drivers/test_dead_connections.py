@@ -45,5 +45,7 @@ def test_silent_connections_are_replaced_after_one_ping(rig, relay, tls):
 
     assert rig.use(engine) not in silenced
     assert engine.pool.stats().pings_sent == pings + 1
-    rig.eventually(lambda: relay.open_flows() == engine.pool.checkedin() == 1)
+    rig.eventually(lambda: sum(engine.pool.stats().closes.values()) >= 2)
+    # One or two: a connect that outlasts the ping timeout gets a second beside it.
+    rig.eventually(lambda: relay.open_flows() == engine.pool.checkedin())
     relay.heal()
