@@ -28,7 +28,6 @@ from tests.faults.harness import (
 )
 from tests.support.postgres import Postgres
 from tests.support.relay import Relay
-from tests.support.waiting import eventually
 
 POOLS = {
     "SmartPool": {"poolclass": SmartPool},
@@ -213,7 +212,6 @@ def measure(server, driver, scenario, pool):
         )
         seen = scenario(SimpleNamespace(server=server, db=db, relay=relay, engine=engine))
         relay.cut()  # Frees a caller who is still blocked.
-        eventually(lambda: not relay.open_flows())
         engine.dispose()
         return seen
 
