@@ -141,7 +141,7 @@ class Broker:
 
     def expect(self, when: float) -> None:
         """Have upkeep run by `when`, and by any earlier time that the ledger has set."""
-        if when < self.ledger.wake_at:
+        if when < NEVER:  # Under the lock, as a sweep under way may have missed the deadline.
             self.decide(self.ledger.wake_by, when)
         in_use = self.ledger.slots or self.ledger.home
         if self._maintainer and in_use and self.ledger.wake_at < self._maintainer.next_step:

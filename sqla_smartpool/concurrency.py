@@ -66,27 +66,31 @@ class ThreadSignal:
 class LoopSignal:
     """Wakes one sleeping task, from any thread."""
 
-    __slots__ = ("_future", "_loop")
+    __slots__ = ("_future", "_loop", "_woken")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._future = loop.create_future()
+        self._future: asyncio.Future[None] | None = None
+        self._woken = False
 
     def wake(self) -> None:
         if asyncio._get_running_loop() is not self._loop:
             with contextlib.suppress(RuntimeError):  # The loop is closed, and the task with it.
                 self._loop.call_soon_threadsafe(self.wake)
-        elif not self._future.done():
+            return
+        self._woken = True
+        if self._future and not self._future.done():
             self._future.set_result(None)
 
     def wait(self, seconds: float) -> None:
         timer = None
         try:
-            if not self._future.done():
+            self._future = self._loop.create_future()
+            if not self._woken:
                 timer = self._loop.call_later(seconds, self.wake) if seconds < NEVER else None
                 await_only(self._future)
         finally:
-            self._future = self._loop.create_future()
+            self._woken = False
             if timer:
                 timer.cancel()
 

@@ -37,6 +37,10 @@ class Driver:
         """The socket's descriptor. Negative, or an error, when it has none or has closed it."""
         return -1
 
+    def still_has(self, connection: Any, fd: int) -> bool:
+        """Whether `fd` is still its socket. Asked at every checkout."""
+        return self.fileno(connection) == fd
+
     def needs_rollback(self, connection: Any) -> bool:
         """False only where the driver knows that a rollback would do nothing."""
         return True
@@ -158,7 +162,10 @@ class Libpq(Postgres):
 
 class Psycopg2(Libpq):
     def fileno(self, connection: Any) -> int:
-        return connection.fileno()  # type: ignore[no-any-return]
+        return int(connection.fileno())
+
+    def still_has(self, connection: Any, fd: int) -> bool:
+        return not connection.closed
 
     def needs_rollback(self, connection: Any) -> bool:
         return bool(connection.status != 1 or connection.closed)  # 1 is STATUS_READY.
@@ -168,7 +175,10 @@ class Psycopg(Libpq):
     _ACTIVE = 1
 
     def fileno(self, connection: Any) -> int:
-        return connection.pgconn.socket  # type: ignore[no-any-return]
+        return int(connection.pgconn.socket)
+
+    def still_has(self, connection: Any, fd: int) -> bool:
+        return not connection.pgconn.status  # 0 is CONNECTION_OK.
 
     def needs_rollback(self, connection: Any) -> bool:
         return bool(connection.pgconn.transaction_status or connection._tpc or connection._pipeline)
@@ -184,7 +194,10 @@ class Psycopg(Libpq):
 
 class AsyncPsycopg(Psycopg):
     def fileno(self, connection: Any) -> int:
-        return connection.driver_connection.pgconn.socket  # type: ignore[no-any-return]
+        return super().fileno(connection.driver_connection)
+
+    def still_has(self, connection: Any, fd: int) -> bool:
+        return super().still_has(connection.driver_connection, fd)
 
     def needs_rollback(self, connection: Any) -> bool:
         return super().needs_rollback(connection.driver_connection)
@@ -212,8 +225,13 @@ class AsyncPsycopg(Psycopg):
 
 class Asyncpg(Postgres):
     def fileno(self, connection: Any) -> int:
-        raw = connection.driver_connection
-        return -1 if raw.is_closed() else int(raw._transport.get_extra_info("socket").fileno())
+        return int(connection.driver_connection._transport.get_extra_info("socket").fileno())
+
+    def still_has(self, connection: Any, fd: int) -> bool:
+        return not connection.driver_connection.is_closed()
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return internals.asyncpg_in_transaction(connection)
 
     def ping(self, dialect: Any, connection: Any) -> bool:
         """One round trip where the dialect's takes three, and nothing is prepared."""

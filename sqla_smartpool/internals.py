@@ -158,6 +158,10 @@ def _fetch_type_info(connection: Any, name: str) -> Any:
     return row and TypeInfo(name, *row)
 
 
+def asyncpg_in_transaction(asyncpg_adapter: Any) -> bool:
+    return asyncpg_adapter._transaction is not None
+
+
 def use_unnamed_statements(asyncpg_adapter: Any) -> None:
     asyncpg_adapter._prepared_statement_cache = None
     asyncpg_adapter._prepared_statement_name_func = lambda: ""

@@ -49,7 +49,7 @@ class Jobs:
             self.open(slot, on_worker=on_worker)
         elif state is CHECKING:
             with self._guard(on_worker):
-                alive = self.ping(slot, NEVER)
+                alive = slot.expires_at > clock() and self.ping(slot, NEVER)
             self._decide(self._checked, slot, ticket, alive)
         else:
             with self._guard(on_worker):
@@ -104,22 +104,21 @@ class Jobs:
 
     def ping(self, slot: Slot, deadline: float) -> bool:
         """Ping a slot that the caller holds, by `deadline` at the latest."""
-        self._expect(self._decide(self._begin_ping, slot, deadline))
-        alive = self._liveness.ping(slot.record)
-        return bool(self._decide(self._end_ping, slot, alive))
-
-    def _begin_ping(self, slot: Slot, deadline: float) -> float:
-        options, now = self._ledger.options, clock()
-        self._ledger.counters.pings_sent += 1
         slot.dirty = True
-        slot.taken_at = now
-        slot.deadline = min(now + options.pool_ping_timeout, deadline)
-        if self._connector.lineage.behind_pooler:  # A saturated one queues the ping.
-            slot.patience = deadline if deadline < NEVER else now + options.stuck_after
-        return slot.deadline
+        slot.taken_at = now = clock()
+        if slot.record.socket or slot.state is CHECKING:  # Otherwise nothing could cut it short.
+            options = self._ledger.options
+            if self._connector.lineage.behind_pooler:  # A saturated one queues the ping.
+                slot.patience = deadline if deadline < NEVER else now + options.stuck_after
+            slot.deadline = min(now + options.pool_ping_timeout, deadline)
+            self._expect(slot.deadline)
+        alive = self._liveness.ping(slot.record)
+        passed: bool = self._decide(self._end_ping, slot, alive)
+        return passed
 
     def _end_ping(self, slot: Slot, alive: bool) -> bool:
         options, now = self._ledger.options, clock()
+        self._ledger.counters.pings_sent += 1
         excused, slot.excused = slot.excused, False
         slot.deadline, slot.patience = NEVER, -NEVER
         if alive and not slot.lost:

@@ -115,7 +115,8 @@ class Ledger:
         counters.pings_saved += ping_saved
         if now > started:
             counters.wait_seconds += now - started
-            counters.longest_wait = max(counters.longest_wait, now - started)
+            if now - started > counters.longest_wait:
+                counters.longest_wait = now - started
         in_use = len(self.slots) - len(self.idle) - len(self.working)
         if in_use > counters.peak_in_use:
             counters.peak_in_use = in_use

@@ -36,7 +36,7 @@ class Liveness:
         if socket is None:
             return not self._trust_without_socket
         try:  # Readable doesn't mean dead: a NOTIFY does it too.
-            return self._driver.fileno(record.live) != socket.fd or socket.readable() != []
+            return not self._driver.still_has(record.live, socket.fd) or socket.readable() != []
         except Exception as error:
             raise_if_interrupted(error)
             return True
