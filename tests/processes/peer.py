@@ -1,6 +1,5 @@
 """Another process with an engine of its own, which a test drives step by step."""
 
-import contextlib
 import functools
 import multiprocessing
 import os
@@ -71,8 +70,5 @@ class Peer:
         self._wait()
 
     def close(self):
-        """Also ends the children that it has forked."""
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)
         self.kill()
         self._pipe.close()

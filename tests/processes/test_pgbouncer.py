@@ -164,7 +164,7 @@ def test_a_saturated_pooler_is_not_taken_for_dead_connections(db, pgbouncer, dri
 
     async def main():
         options = {"pool_ping_after": 0, "pool_ping_timeout": ping_timeout}
-        async with Client(pooler, driver, **options) as client:
+        async with Client(pooler, driver, pool_size=1, max_overflow=0, **options) as client:
             await client.run(client.echo, [1])
             with hog.connect() as connection:
                 connection.execute(text("SELECT 1"))

@@ -4,7 +4,6 @@ import asyncio
 import os
 import sys
 import threading
-import time
 import traceback
 from multiprocessing.connection import Connection
 
@@ -17,7 +16,9 @@ BACKEND = text("SELECT pg_backend_pid()")
 
 
 class Worker:
-    def __init__(self, url, options):
+    def __init__(self, pipe):
+        self.pipe = pipe
+        url, options = pipe.recv()
         self.is_async = make_url(url).get_dialect().is_async
         create = create_async_engine if self.is_async else create_engine
         self.engine = create(url, **{"poolclass": SmartPool} | options)
@@ -81,8 +82,8 @@ class Worker:
         return sum(os.waitpid(child, 0)[1] != 0 for child in children)
 
     def fork_sleeper(self):
-        """A child that does nothing, and outlives this process until the test ends."""
-        return _fork(lambda: time.sleep(120))
+        """A child that does nothing, until the test closes its end of the pipe."""
+        return _fork(lambda: self.pipe.poll(None))
 
 
 def _fork(task):
@@ -97,8 +98,7 @@ def _fork(task):
 
 
 def serve(pipe):
-    os.setpgid(0, 0)
-    worker = Worker(*pipe.recv())
+    worker = Worker(pipe)
     while True:
         try:
             method, args = pipe.recv()
