@@ -68,7 +68,8 @@ def test_collections_at_any_moment_lose_no_slot(link):
 
     def collect_until_done():
         gc.collect()
-        return all(thread.done() for thread in threads)
+        # The call does nothing while another thread, such as the maintainer, is mid-collection.
+        return all(thread.done() for thread in threads) and not engine.pool.checkedout()
 
     thresholds = gc.get_threshold()
     gc.freeze()  # A full collection now sees only new objects, so it can run all the time.
@@ -76,7 +77,6 @@ def test_collections_at_any_moment_lose_no_slot(link):
     try:
         threads = [in_thread(drop_many) for _ in range(3)]
         eventually(collect_until_done)
-        gc.collect()
     finally:
         gc.set_threshold(*thresholds)
         gc.unfreeze()
