@@ -46,9 +46,11 @@ def test_connect_queue_ping_and_return(rig, relay, background):
         relay.silence_all()
         work = asyncio.gather(*steps)
         await asyncio.sleep(0.01)
-        await aeventually(reached)
-        assert not work.done()
-        relay.heal()
+        try:
+            await aeventually(reached)
+            assert not work.done()
+        finally:
+            relay.heal()
         return await work
 
     async def main():
@@ -57,7 +59,8 @@ def test_connect_queue_ping_and_return(rig, relay, background):
             await hanging_until(lambda: stats().opening and stats().waiting, *callers)
 
             pings = stats().pings_sent
-            [held] = await hanging_until(lambda: stats().pings_sent > pings, engine.connect())
+            [held] = await hanging_until(lambda: stats().in_use, engine.connect())
+            assert stats().pings_sent == pings + 1
 
             await held.exec_driver_sql("SELECT 1")
             await hanging_until(lambda: stats().in_use, held.close())
@@ -73,8 +76,8 @@ def test_upkeep_and_close(rig, relay):
         await pool.awarm()
         relay.silence_all()
         await asyncio.sleep(0.05)
-        assert pool.stats().pings_sent
         relay.heal()
+        await aeventually(lambda: pool.stats().pings_sent)
         await use(rig, engine)
 
         relay.silence_all()
