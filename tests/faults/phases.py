@@ -5,6 +5,7 @@ It yields the engine, the call that will block, and a test of whether that call 
 
 import contextlib
 import threading
+from unittest import mock
 
 from sqlalchemy import event
 
@@ -38,8 +39,8 @@ def ping(make_engine, relay, **options):
     engine = make_engine(**OPTIONS | options, pool_ping_after=0)
     fill(engine, 1)
     relay.silence_open()
-    before = engine.pool.stats().pings_sent
-    yield engine, engine.connect, lambda: engine.pool.stats().pings_sent > before
+    with mock.patch.object(engine.dialect, "do_ping", wraps=engine.dialect.do_ping) as do_ping:
+        yield engine, engine.connect, lambda: do_ping.called
 
 
 @contextlib.contextmanager
