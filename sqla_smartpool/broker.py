@@ -31,6 +31,8 @@ T = TypeVar("T")
 class HostShare(Protocol):
     """The pool's part in a host limit."""
 
+    is_full: bool
+
     def report(self, *, again: bool = False) -> None: ...
     def describe(self) -> str: ...
 
@@ -97,7 +99,9 @@ class Broker:
         """
         if self.is_deciding() or self.pid < 0:
             return
-        spares = (spares or self.ledger.background) and not self._exiting
+        home = self.ledger.home
+        here = spares and home is not None and (not self.is_async or can_await(home))
+        spares = (here or self.ledger.background) and not self._exiting
         while True:
             jobs, sweep = self.decide(self._plan, spares)
             if sweep:
@@ -191,15 +195,21 @@ class Broker:
     def close_now(self, change: Callable[[float], None]) -> None:
         """Apply a change that discards slots, and close those in this thread where it can."""
 
-        def take_jobs() -> list[Slot]:
+        def take_closes() -> set[Slot]:
             change(clock())
-            return [slot for slot in self.ledger.working if slot.state is CLOSING]
+            jobs = self.ledger.jobs
+            ours = {
+                slot
+                for slot in jobs
+                if slot.state is CLOSING and (not self.is_async or can_await(slot.home))
+            }
+            self.ledger.jobs = [slot for slot in jobs if slot not in ours]
+            return ours
 
-        closing = self.decide(take_jobs)
+        closes = self.decide(take_closes)
         self.expect(NEVER)
-        for slot in closing:
-            if not self.is_async or can_await(slot.home):
-                self.run_here(slot, CLOSING)
+        for slot in closes:
+            self.run_here(slot, CLOSING)
         self.settle()
 
     def discard(self, slot: Slot, ticket: object) -> None:

@@ -13,7 +13,7 @@ import time
 import weakref
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextvars import Context
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from sqlalchemy.util import await_only, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
@@ -60,7 +60,8 @@ class ThreadSignal:
                 pass
 
     def wait(self, seconds: float) -> None:
-        self._lock.acquire(True, min(max(seconds, 0), 3600))
+        if seconds > 0:
+            self._lock.acquire(True, seconds if seconds < 3600 else 3600)
 
 
 class LoopSignal:
@@ -259,6 +260,11 @@ class Daemon:
     """A thread that runs `step` when woken or due, and exists only while there is a next step."""
 
     name = "smartpool"
+    _threads: ClassVar[set[tuple[int, int]]] = set()
+
+    @staticmethod
+    def is_current() -> bool:
+        return (os.getpid(), threading.get_ident()) in Daemon._threads
 
     def __init__(self) -> None:
         self._pid = os.getpid()
@@ -284,9 +290,11 @@ class Daemon:
         return True
 
     def _run(self) -> None:
+        me = os.getpid(), threading.get_ident()
         # Checked again after the release, or a wake just before it would be missed.
         while self._wanted and self._running.acquire(False):
             try:
+                self._threads.add(me)
                 while True:
                     self._wanted = False
                     if self._pid != os.getpid():  # Under gevent, a "thread" survives a fork.
@@ -297,4 +305,5 @@ class Daemon:
                     if not self._wanted:
                         self.sleep(seconds)
             finally:
+                self._threads.discard(me)
                 self._running.release()

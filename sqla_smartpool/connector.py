@@ -50,6 +50,8 @@ class Connector:
         try:
             record.open()
         except BaseException:
+            if record.socket and not record.socket.is_open():  # The server went, under a listener.
+                record.adopted = False
             record.dbapi_connection = None
             self._abort(record)
             raise

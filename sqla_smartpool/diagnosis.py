@@ -70,8 +70,9 @@ def one_line(text: object, longest: int = 200) -> str:
 
 def _name(caller: Any) -> str:
     if isinstance(caller, int):
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        return f"thread {one_line(names.get(caller, caller), 60)}"
+        # threading.enumerate() takes a lock, which the collector may hold while it wants ours.
+        thread = threading._active.get(caller)  # type: ignore[attr-defined]
+        return f"thread {one_line(thread.name if thread else caller, 60)}"
     task = caller and caller()
     return f"task {one_line(task.get_name(), 60)}" if task else "a finished task"
 

@@ -147,11 +147,15 @@ class Postgres(Driver):
         self._ask_backend_pid(connection)
 
     def _ask_backend_pid(self, connection: Any) -> int:
-        before, connection.autocommit = connection.autocommit, True
+        # Outside a transaction, unless the user's factory has begun one.
+        switch = not connection.autocommit and not self.needs_rollback(connection)
+        if switch:
+            connection.autocommit = True
         with contextlib.closing(connection.cursor()) as cursor:
             cursor.execute("SELECT pg_backend_pid()")
             row = cursor.fetchone()
-        connection.autocommit = before
+        if switch:
+            connection.autocommit = False
         return int(next(iter(row.values() if isinstance(row, Mapping) else row)))
 
 
@@ -251,9 +255,12 @@ class Asyncpg(Postgres):
         return int(await_only(statement.fetchval()))
 
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
-        if "statement_cache_size" not in params and not params.get("prepared_statement_cache_size"):
+        if params.get("prepared_statement_cache_size"):
+            return
+        internals.drop_statement_cache(connection)
+        if "statement_cache_size" not in params:
             connection.driver_connection._stmt_cache_enabled = False
-        if not params.keys() & {"prepared_statement_cache_size", "prepared_statement_name_func"}:
+        if "prepared_statement_name_func" not in params:
             internals.use_unnamed_statements(connection)
 
     def abort(self, connection: Any) -> None:
@@ -266,6 +273,9 @@ class Pg8000(Postgres):
 
     def fileno(self, connection: Any) -> int:
         return int(connection._usock.fileno())
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return bool(connection._in_transaction or connection._xid)
 
     def ping(self, dialect: Any, connection: Any) -> bool:
         """The dialect's would begin a transaction, and leave it open."""

@@ -97,6 +97,7 @@ class HostFile:
             if os.fstat(file._fd).st_size < _BIRTH.size:
                 os.pwrite(file._fd, _BIRTH.pack(min(last_change, time.time())), 0)
             (file.born,) = _BIRTH.unpack(os.pread(file._fd, _BIRTH.size, 0))
+            file._share(file._fd)
             file._sit_down()
         except BaseException:
             file.close()
@@ -156,9 +157,19 @@ class HostFile:
         while number in taken or not self._lock(os.F_TLOCK, number * _RECORD.size):
             number += 1
         self.seat = number
-        self._bell_path(number).unlink(missing_ok=True)
-        os.mkfifo(self._bell_path(number))
+        with contextlib.suppress(FileExistsError):  # A killed process left it, and it will do.
+            os.mkfifo(self._bell_path(number))
         self.bell = _open(self._bell_path(number), os.O_RDWR)
+        if not stat.S_ISFIFO(os.fstat(self.bell).st_mode):
+            raise FileExistsError(f"{self._bell_path(number)} is not a named pipe")
+        self._share(self.bell)
+
+    def _share(self, fd: int) -> None:
+        """Whoever may write to the directory may use its files, whatever our umask."""
+        status = os.fstat(fd)
+        if status.st_uid == os.geteuid() and status.st_nlink == 1:
+            writers = self.path.parent.stat().st_mode & 0o222
+            os.fchmod(fd, status.st_mode & 0o644 | writers | writers << 1)
 
     def publish(self, limit: int, alert: bool, waiting_since: float, awake_until: float) -> None:
         assert self.seat is not None

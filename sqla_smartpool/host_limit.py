@@ -80,6 +80,7 @@ class Member:
         self.limit = broker.ledger.options.pool_host_limit or 0
         self.need = _NO_NEED  # These two are as of the agent's last `look`.
         self.waiting_since = NEVER
+        self.is_full = False  # Whether the group had no slot for this pool at the last visit.
         self._agent = agent
         self._known: Need | None = _NO_NEED  # What the agent has seen, or been woken to see.
         agent.members.add(self)
@@ -114,6 +115,7 @@ class Member:
 
     def grant(self) -> None:
         """Let it open one connection. If it no longer wants to, the next step frees the lock."""
+        self.is_full = False
         self.broker.decide(self.planner.plan_with_permit, clock())
         self.broker.settle()
 
@@ -148,7 +150,10 @@ class Member:
 
         self.broker.decide(fail_waiters, clock())
 
-    def refuse_impatient(self) -> None:
+    def note_full(self) -> None:
+        """Whoever can't wait for a slot needn't: `warm`, and callers with pool_timeout=0."""
+        self.is_full = self.need.hunger is not Hunger.NONE
+        self.broker.decide(self.ledger.wake_watchers)
         if not self.ledger.options.pool_timeout and self.need.hunger is Hunger.CALLER:
             self.refuse(lambda: timeout_error(self.broker), after=_IDLE_HANDOVER)
 
@@ -229,7 +234,7 @@ class Agent(Daemon):
             sibling_waits = member is not first and first.need.hunger is Hunger.CALLER
             member.give_way(visit.turn if visit.must_give_way or sibling_waits else NEVER)
             if not visit.paused:
-                member.refuse_impatient()
+                member.note_full()
         return visit.next_in
 
     def _fail(self, members: list[Member], error: OSError) -> None:

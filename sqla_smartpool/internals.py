@@ -162,8 +162,11 @@ def asyncpg_in_transaction(asyncpg_adapter: Any) -> bool:
     return asyncpg_adapter._transaction is not None
 
 
-def use_unnamed_statements(asyncpg_adapter: Any) -> None:
+def drop_statement_cache(asyncpg_adapter: Any) -> None:
     asyncpg_adapter._prepared_statement_cache = None
+
+
+def use_unnamed_statements(asyncpg_adapter: Any) -> None:
     asyncpg_adapter._prepared_statement_name_func = lambda: ""
 
 

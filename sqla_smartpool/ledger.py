@@ -108,8 +108,7 @@ class Ledger:
         """A checkout has succeeded. True if it is worth noting where it was made."""
         slot.taken_at = now
         slot.dirty = True
-        slot.site = None
-        slot.leak_reported = False
+        slot.returning = slot.leak_reported = False
         counters = self.counters
         counters.checkouts += 1
         counters.pings_saved += ping_saved
@@ -130,7 +129,10 @@ class Ledger:
         counters.hold_seconds += held
         if held > counters.longest_hold:
             counters.longest_hold = held
-        slot.used_at = slot.heard_at = now
+        slot.site = None
+        slot.used_at = now
+        # It may have lain quiet for the whole hold.
+        slot.heard_at = now if held < self.options.pool_ping_after else slot.taken_at
         if now - slot.born > self.turn:
             self.turn = NEVER
             slot.retire("host limit")
@@ -196,7 +198,8 @@ class Ledger:
         self.waiters[waiter] = None
         if first:
             self.waiters.move_to_end(waiter, last=False)
-        self.counters.peak_waiting = max(self.counters.peak_waiting, len(self.waiters))
+        if len(self.waiters) > self.counters.peak_waiting:
+            self.counters.peak_waiting = len(self.waiters)
 
     def grant(self, waiter: Waiter, slot: Slot) -> None:
         slot.holder = waiter.ticket
@@ -293,6 +296,9 @@ class Ledger:
 
     def _end_job(self, slot: Slot) -> None:
         self.working.discard(slot)
+        self.wake_watchers()
+
+    def wake_watchers(self) -> None:
         for wake in self.watchers:
             wake()
 

@@ -49,6 +49,8 @@ def warm(broker: Broker, timeout: float | None) -> None:
         if not ledger.closed:
             ledger.home = home
             outage.spares_at = -NEVER
+        if broker.host:
+            broker.host.is_full = False
 
     def is_warm() -> bool:
         if ledger.closed:
@@ -57,10 +59,12 @@ def warm(broker: Broker, timeout: float | None) -> None:
         if error and ledger.counters.connect_failures > failures:
             if not outage.worth_waiting:
                 raise duplicate(error)
-            outage.spares_at = outage.retry_at  # Someone is waiting for these spares.
-            ledger.wake_by(outage.spares_at)
+            if outage.spares_at > outage.retry_at:  # Someone is waiting for these spares.
+                outage.spares_at = outage.retry_at
+                ledger.wake_by(outage.spares_at)
         ready = len(ledger.idle) >= ledger.options.pool_min_idle
-        return ready or not (broker.planner.spares_missing() or ledger.count(OPENING))
+        can_grow = broker.planner.spares_missing() and not (broker.host and broker.host.is_full)
+        return ready or not (can_grow or ledger.count(OPENING))
 
     broker.decide(begin)
     if not wait_until(broker, is_warm, deadline):
@@ -72,7 +76,8 @@ def resize(broker: Broker, changes: Mapping[str, Any]) -> None:
     options = dataclasses.replace(ledger.options, **changes)
     if not broker.defer(resize, broker, changes):
         broker.decide(ledger.configure, options)
-        broker.close_now(ledger.wake_by)
+        broker.expect(-NEVER)
+        broker.settle()
 
 
 def dispose(broker: Broker, reason: str = "disposed") -> None:

@@ -159,7 +159,7 @@ class Options:
     @property
     def stuck_after(self) -> float:
         """How long one connect or rollback may last before the pool gives up on it."""
-        timeout = self.pool_timeout if 0 < self.pool_timeout < NEVER else 30
+        timeout = 130 if self.pool_timeout == NEVER else self.pool_timeout or 30
         return max(timeout, 2 * self.pool_ping_timeout)
 
 

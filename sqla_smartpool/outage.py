@@ -25,12 +25,18 @@ class Outage:
         self._ride_out = ride_out
         self._down_since = NEVER
         self._delay = _FIRST_DELAY
+        self._last_failure = NEVER, 0
         self.failure: Failure | None = None  # While set, one prober connects at a time.
         self.worth_waiting = False  # Whether callers should wait for another try.
         self.retry_at = -NEVER
         self.spares_at = -NEVER
 
-    def note(self, failure: Failure, now: float) -> None:
+    def note(self, failure: Failure, now: float, returns: int) -> None:
+        """`returns` counts returned connections. If they went on coming, this is a new outage."""
+        failed_at, returns_then = self._last_failure
+        if returns > returns_then and now > failed_at + self._ride_out:
+            self.end()
+        self._last_failure = now, returns
         self.failure = None if failure is Failure.FATAL else failure
         if failure is Failure.DOWN:
             self._down_since = min(self._down_since, now)

@@ -6,6 +6,7 @@ import copy
 import enum
 from itertools import islice
 
+from .interruptions import raise_if_interrupted
 from .ledger import Ledger
 from .options import NEVER
 from .outage import Failure
@@ -31,6 +32,8 @@ class Planner:
         self.callers_connect = callers_connect
         self.permits = 0 if ledger.options.pool_host_limit else NEVER
         self.hunger = Hunger.NONE
+        # A connect that takes longer than this may be hung, so another is started beside it.
+        self._connect_due = max(ledger.options.pool_ping_timeout, 2.0)
 
     def plan(self, now: float, *, spares: bool = True) -> None:
         ledger = self.ledger
@@ -79,7 +82,7 @@ class Planner:
             waiter = next(islice(ledger.waiters, 0 if self.callers_connect else len(coming), None))
             slot = ledger.add(waiter.home, now)
             slot.waiter = waiter
-            slot.due = min(now + ledger.options.pool_ping_timeout, waiter.deadline)
+            slot.due = min(now + self._connect_due, waiter.deadline)
             connecting += 1
             expected.append(slot)
             if self.callers_connect:
@@ -145,7 +148,7 @@ class Planner:
 
     def open_spare(self, now: float) -> Slot:
         slot = self.ledger.add(self.ledger.home, now)
-        slot.due = now + self.ledger.options.pool_ping_timeout
+        slot.due = now + self._connect_due
         self.ledger.jobs.append(slot)
         return slot
 
@@ -169,7 +172,7 @@ class Planner:
             return False
         ledger.requeue_opener(slot)
         ledger.remove(slot)
-        ledger.outage.note(failure, now)
+        ledger.outage.note(failure, now, ledger.counters.returns)
         if ledger.outage.worth_waiting and ledger.options.pool_timeout:
             return False
         if failure is Failure.FATAL:  # It may be down to that one caller's context.
@@ -185,5 +188,6 @@ def duplicate(error: BaseException) -> BaseException:
     """Raising writes to an exception, so each thread gets its own."""
     try:
         return copy.copy(error)
-    except TypeError:
+    except Exception as failure:  # Its constructor wants other arguments.
+        raise_if_interrupted(failure)
         return error

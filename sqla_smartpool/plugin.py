@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy.engine import URL, CreateEnginePlugin
 from sqlalchemy.exc import ArgumentError
+from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
 from .options import DECLARED, ENGINE_NAMES
 from .pool import SmartPool
@@ -29,11 +30,17 @@ def split_url(url: URL) -> tuple[URL, dict[str, str]]:
     return url.set(query=theirs), ours
 
 
+def _in_memory(url: URL) -> bool:
+    """Each connection to such a database is a database of its own, so it can't be pooled."""
+    dialect: Any = url.get_dialect()
+    return dialect.get_pool_class(split_url(url)[0]) in (StaticPool, SingletonThreadPool)
+
+
 class SmartPoolPlugin(CreateEnginePlugin):
     def __init__(self, url: URL, kwargs: dict[str, Any]) -> None:
         super().__init__(url, kwargs)
         self._options: dict[str, Any] = {}
-        if kwargs.get("pool") is not None:
+        if kwargs.get("pool") is not None or (not kwargs.get("poolclass") and _in_memory(url)):
             return
         kwargs["poolclass"] = poolclass = kwargs.get("poolclass") or SmartPool
         if issubclass(poolclass, SmartPool):

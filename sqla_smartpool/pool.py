@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import sys
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from . import diagnosis, forking, internals, lifecycle
 from .broker import Broker
-from .concurrency import THREADS, Home, clock, current_loop
+from .concurrency import THREADS, Daemon, clock, current_loop
 from .drivers import driver_for
 from .errors import PoolTimeoutError
 from .internals import Lease, Record
@@ -24,7 +25,7 @@ from .lineage import Lineage, Observer
 from .options import IN_PROCESS_DEFAULTS, NEVER, Options, parse
 from .slots import CLOSING, Slot
 from .stats import PoolStats
-from .waiting import timeout_error, wait_for_slot
+from .waiting import find_good_slot
 
 _UNSET: Any = object()
 
@@ -132,7 +133,7 @@ class SmartPool(internals.PoolBase):
             with broker.lock:
                 slot = ledger.take(ticket, home)
             if slot is None or slot.expires_at <= now or broker.liveness.needs_ping(slot, now):
-                slot, ping_saved = self._find_good_slot(broker, ticket, home, slot, started)
+                slot, ping_saved = find_good_slot(broker, ticket, home, slot, started, now)
                 now = clock()
             else:
                 ping_saved = broker.liveness.enabled
@@ -157,13 +158,17 @@ class SmartPool(internals.PoolBase):
         except BaseException as error:
             rejected = lease.slot is not None and isinstance(error, exc.DisconnectionError)
             self._abandon(broker, lease, error)
-            if not rejected:
+            if not rejected or _retrying_since:
                 raise
-            if _retrying_since:
-                raise exc.InvalidRequestError(
-                    "Checkout listeners rejected two connections"
-                ) from error
-        return self.connect(started)
+        return self._retry_rejected(broker, started)
+
+    def _retry_rejected(self, broker: Broker, started: float) -> PoolProxiedConnection:
+        """A `checkout` listener may reject every connection there is. Then it gets a new one."""
+        stats = broker.read(broker.ledger.snapshot)
+        for _ in range(stats.idle + stats.in_use + 1):
+            with contextlib.suppress(exc.DisconnectionError):
+                return self.connect(started)
+        raise exc.InvalidRequestError("A checkout listener rejected every connection")
 
     def _abandon(self, broker: Broker, lease: Lease, error: BaseException) -> None:
         ticket = lease.ticket
@@ -176,32 +181,6 @@ class SmartPool(internals.PoolBase):
             lease.release()
             broker.reclaim(ticket)
 
-    def _find_good_slot(
-        self, broker: Broker, ticket: object, home: Home, slot: Slot | None, started: float
-    ) -> tuple[Slot, bool]:
-        """Queue, ping and replace, under one deadline. Also says whether a ping was saved."""
-        options, liveness = broker.ledger.options, broker.liveness
-        deadline = started + (options.pool_timeout or options.stuck_after)
-        had_turn = slot is not None
-        while True:
-            if slot is None:
-                slot = wait_for_slot(broker, ticket, home, started, deadline, first=had_turn)
-                had_turn = True
-            now = clock()
-            if slot.expires_at <= now and not (slot.fresh and slot.reason == "recycled"):
-                slot.dirty = True
-                slot.record.close()
-            elif not liveness.needs_ping(slot, now):
-                return slot, liveness.enabled and not slot.fresh
-            elif broker.jobs.ping(slot, deadline):
-                return slot, False
-            else:
-                slot.record.invalidate(exc.DisconnectionError("The connection failed its ping"))
-            broker.discard(slot, ticket)
-            if slot.lost and clock() >= deadline:
-                raise broker.decide(timeout_error, broker, "ping")
-            slot = None
-
     # Return
 
     def _check_in(self, lease: Lease, was_reset: bool, collecting: bool = False) -> None:
@@ -212,9 +191,15 @@ class SmartPool(internals.PoolBase):
         if broker.is_deciding():
             broker.defer(self._check_in, lease, was_reset, True)
             return
+        if slot.returning:
+            return
+        if collecting and not broker.is_async and Daemon.is_current():  # It must never block.
+            THREADS.spawn(lambda: self._check_in(lease, was_reset, True))
+            return
         ledger, listeners, record = broker.ledger, broker.listeners, slot.record
         try:
             try:
+                slot.returning = True
                 if slot.echo:
                     self.logger.debug("Connection %r being returned to pool", record.live)
                 if record.dbapi_connection is not None:
@@ -231,7 +216,7 @@ class SmartPool(internals.PoolBase):
             if broker.observers and not collecting:  # The collector may be inside their locks.
                 broker.observe("hold", now - slot.taken_at)
             with broker.lock:
-                kept = ledger.give_back(slot, now)
+                kept = slot.holder is not ticket or ledger.give_back(slot, now)
             if not kept:
                 record.close()
                 broker.discard(slot, ticket)
@@ -256,6 +241,7 @@ class SmartPool(internals.PoolBase):
                 internals.announce_reset(record, was_reset, usable=usable)
             in_listener = False
             if not usable:
+                record.finalize_callback.clear()
                 record.slot.lost = True
                 record.slot.retire("dropped")
             elif style == "commit":

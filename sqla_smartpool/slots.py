@@ -36,7 +36,7 @@ class Slot:
     born: float = 0.0
     taken_at: float = 0.0
     used_at: float = -NEVER
-    heard_at: float = -NEVER  # The last sign of life: a connect, a ping or a return.
+    heard_at: float = -NEVER  # The last sign of life: a connect, a ping or a use.
     renew_at: float = NEVER
     expires_at: float = NEVER
     reason: str = "recycled"  # Why it closes, or will when it expires.
@@ -47,6 +47,7 @@ class Slot:
 
     fresh: bool = False  # Came straight from its connect, so there is nothing to check.
     dirty: bool = False  # Its holder has touched it, so it can't go back as it is.
+    returning: bool = False  # Its return has begun, so a second `close()` does nothing.
     suspect: bool = False  # A sibling died, so it needs a ping however recently it was used.
     lost: bool = False  # The peer doesn't answer, so it closes without a goodbye.
     stranded: bool = False  # Its event loop is blocked or stopped, and can't close it.

@@ -1,9 +1,11 @@
-"""The two ways that a caller blocks: in the queue, and for the pool to fill or drain."""
+"""Where a caller blocks: for a good connection, or for the pool to fill or drain."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import copy_context
+
+from sqlalchemy import exc
 
 from . import diagnosis
 from .broker import Broker
@@ -13,16 +15,57 @@ from .planner import Hunger, duplicate
 from .slots import OPENING, Slot, Waiter
 
 
-def wait_for_slot(
-    broker: Broker, ticket: object, home: Home, since: float, deadline: float, *, first: bool
+# With less time left than this, a ping would only get a good connection cut.
+_LEAST_PING_TIME = 0.1
+
+
+def find_good_slot(
+    broker: Broker, ticket: object, home: Home, slot: Slot | None, started: float, now: float
+) -> tuple[Slot, bool]:
+    """Queue, ping and replace, under one deadline. Also says whether a ping was saved."""
+    options, liveness = broker.ledger.options, broker.liveness
+    timeout = options.pool_timeout or options.stuck_after
+    deadline = started + timeout
+    if slot is None:  # A caller that started earlier is back after a listener's rejection.
+        slot = _wait_for_slot(broker, ticket, home, started, deadline, None, first=started < now)
+        now = clock()
+    while True:
+        if slot.expires_at <= now and not (slot.fresh and slot.reason == "recycled"):
+            slot.dirty = True
+            slot.record.close()
+        elif not liveness.needs_ping(slot, now):
+            return slot, liveness.enabled and not slot.fresh
+        elif deadline - now < _LEAST_PING_TIME and deadline - now < timeout / 4:
+            raise broker.decide(timeout_error, broker, "queue")
+        elif broker.jobs.ping(slot, deadline):
+            return slot, False
+        else:
+            slot.record.invalidate(exc.DisconnectionError("The connection failed its ping"))
+            if slot.lost and clock() >= deadline:
+                raise broker.decide(timeout_error, broker, "ping")
+        slot = _wait_for_slot(broker, ticket, home, started, deadline, slot, first=True)
+        now = clock()
+
+
+def _wait_for_slot(
+    broker: Broker,
+    ticket: object,
+    home: Home,
+    since: float,
+    deadline: float,
+    bad: Slot | None,
+    *,
+    first: bool,
 ) -> Slot:
     """Queue until a connection is handed over, the deadline passes or a connect fails."""
     signal = broker.runtime().signal()
     waiter = Waiter(ticket, home, signal.wake, copy_context(), since, deadline)
     try:
-        broker.decide(_join, broker, waiter, first)
+        must_plan = broker.decide(_join, broker, waiter, bad, first)
         while waiter.error is None:
-            broker.settle()
+            if must_plan or broker.deferred:
+                broker.settle()
+            must_plan = True
             while waiter.slot is None and waiter.error is None:
                 seconds = min(waiter.alarm, deadline) - clock()
                 if seconds <= 0:
@@ -43,12 +86,16 @@ def wait_for_slot(
         raise
 
 
-def _join(broker: Broker, waiter: Waiter, first: bool) -> None:
+def _join(broker: Broker, waiter: Waiter, bad: Slot | None, first: bool) -> bool:
+    """False if all slots are taken, so that there is nothing to plan."""
     ledger = broker.ledger
+    if bad and bad.holder is waiter.ticket:  # In one step, so that nobody slips in between.
+        ledger.discard(bad, "closed", clock())
     if first or ledger.closed or ledger.has_room_in_queue():
         ledger.enqueue(waiter, first=first)
     else:
         waiter.error = timeout_error(broker, "full")
+    return len(ledger.slots) < ledger.cap or bool(ledger.idle or ledger.working)
 
 
 def _time_out(broker: Broker, waiter: Waiter) -> None:

@@ -168,3 +168,9 @@ def test_bad_parameters(query, complaint):
     with pytest.raises(exc.ArgumentError, match=complaint) as caught:
         create_engine(f"{UNUSED}?plugin=smartpool&{query}")
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("url", ["sqlite://", "sqlite+aiosqlite:///:memory:"])
+def test_it_steps_aside_for_an_in_memory_database(url):
+    create = create_async_engine if "aio" in url else create_engine
+    assert type(create(f"{url}?plugin=smartpool&pool_size=3").pool) is type(create(url).pool)

@@ -4,7 +4,7 @@ import contextvars
 import threading
 
 import pytest
-from sqlalchemy import exc
+from sqlalchemy import event, exc
 
 from sqla_smartpool import PoolClosedError, PoolTimeoutError, planner
 from sqla_smartpool.maintainer import Maintainer
@@ -226,3 +226,47 @@ def test_resize_serves_waiters_and_never_takes_a_held_connection(server, threads
     pool.resize(pool_size=3, min_idle=3)
     eventually(lambda: pool.checkedin() == 3)
     assert pool.recreate().size() == 3
+
+
+def test_a_second_close_during_the_first_does_nothing(server, threads):
+    pool = server.pool()
+    lease, gate = pool.connect(), server.hold_next("reset")
+    first = threads.submit(lease.close)
+    eventually(lambda: gate.arrivals)
+    lease.close()
+    gate.open()
+    first.result(20)
+    assert (pool.checkedin(), pool.checkedout(), server.calls["reset"]) == (1, 0, 1)
+
+
+def test_a_listener_can_reject_every_old_connection(server):
+    pool = server.pool()
+    old = fill(pool, 5)
+
+    @event.listens_for(pool, "checkout")
+    def reject_old(connection, record, lease):
+        if connection in old:
+            raise exc.DisconnectionError
+
+    assert pool.connect().dbapi_connection not in old
+
+
+def test_a_connect_error_that_cannot_be_copied_comes_out(server):
+    class TokenError(Exception):
+        def __init__(self, response):
+            super().__init__(response["status"])
+
+    def refuse(connection):
+        raise TokenError({"status": "expired"})
+
+    server.on_next("connect", refuse)
+    with pytest.raises(TokenError):
+        server.pool().connect()
+
+
+def test_dispose_closes_in_the_callers_thread(server):
+    pool, closers = server.pool(), []
+    fill(pool, 10)
+    server.on_next("close", lambda _: closers.append(threading.current_thread()), times=10)
+    pool.dispose()
+    assert closers == [threading.current_thread()] * 10

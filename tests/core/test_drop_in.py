@@ -234,3 +234,32 @@ def test_a_prepared_two_phase_transaction_is_not_lent_on(own_postgres):
             connection.execute(text("select 1"))
         db.sql("rollback prepared 'left'")
         engine.dispose()
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2", "pg8000"])
+def test_a_factory_may_leave_a_transaction_open(db, driver):
+    engine = create_engine(db.url(driver), poolclass=SmartPool)
+
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect, record, args, params):
+        connection = dialect.connect(*args, **params)
+        connection.cursor().execute("select 1")
+        return connection
+
+    with engine.connect() as connection:
+        assert connection.scalar(text("select 2")) == 2
+    engine.dispose()
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_server_that_goes_away_under_a_listener_is_ridden_out(db, driver):
+    engine, kills = create_engine(db.url(driver), poolclass=SmartPool), [True, False]
+
+    @event.listens_for(engine, "connect")
+    def set_up(connection, record):
+        if kills and kills.pop():
+            connection.cursor().execute("select pg_terminate_backend(pg_backend_pid())")
+
+    with engine.connect(), engine.connect():
+        assert engine.pool.stats().connect_failures == 1
+    engine.dispose()

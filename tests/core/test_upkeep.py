@@ -5,9 +5,10 @@ import threading
 
 import pytest
 
-from sqla_smartpool import concurrency
+from sqla_smartpool import PoolTimeoutError, concurrency
+from sqla_smartpool.outage import Failure, Outage
 from tests.core.fake import Error, fail
-from tests.core.test_checkout import fill
+from tests.core.test_checkout import fill, queue_up
 from tests.support.waiting import eventually
 
 
@@ -165,3 +166,32 @@ def test_a_leak_is_logged_once_with_its_place(server, clock, caplog):
     [message] = caplog.messages
     assert f"{__file__}:{line} in test_a_leak_is_logged_once" in message
     held.close()
+
+
+def test_a_long_hold_counts_as_quiet(server, clock):
+    pool = server.pool()
+    for seconds, pings in [(0.4, 0), (0.6, 1)]:
+        lease = pool.connect()
+        clock.now += seconds
+        lease.close()
+        pool.connect().close()
+        assert server.calls["ping"] == pings
+
+
+def test_a_waiter_with_no_time_for_a_ping_leaves_the_connection_alone(server, clock, threads):
+    pool = server.pool(pool_size=1, max_overflow=0, pool_ping_after=0)
+    held = pool.connect()
+    waiter = queue_up(pool, threads)
+    clock.now += 29.95
+    held.close()
+    assert isinstance(waiter.exception(20), PoolTimeoutError)
+    assert (server.calls["ping"], pool.checkedin()) == (0, 1)
+
+
+def test_an_old_blip_does_not_use_up_the_next_outages_retries():
+    outage = Outage(ride_out=10)
+    outage.note(Failure.DOWN, now=0, returns=0)
+    outage.note(Failure.DOWN, now=60, returns=500)
+    assert outage.worth_waiting
+    outage.note(Failure.DOWN, now=120, returns=500)
+    assert not outage.worth_waiting

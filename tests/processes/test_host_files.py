@@ -192,3 +192,10 @@ def test_an_atexit_handler_waits_its_turn_with_no_thread(host, db):
         eventually(lambda: exiting.pid in host.waiters() or exiting.poll() is not None)
         holder.release()
         assert exiting.communicate()[0] == "goodbye\n"
+
+
+def test_files_can_be_used_by_whoever_can_write_the_directory(host):
+    host.directory.chmod(0o770)
+    with host.engine(1).connect():
+        modes = [path.stat().st_mode & 0o662 for path in host.directory.iterdir()]
+    assert modes == [0o660, 0o660]

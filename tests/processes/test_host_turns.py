@@ -77,8 +77,9 @@ def test_spares_give_way_and_come_back_only_to_a_free_slot(host):
 def test_spares_push_out_no_idle_connection(host):
     idle = host.peer(1)
     backend = idle.run()
-    with pytest.raises(PoolTimeoutError, match=f"held by pids: {idle.pid} "):
-        host.engine(1, pool_min_idle=1).pool.warm(timeout=0.5)
+    pool = host.engine(1, pool_min_idle=1).pool
+    pool.warm()  # A worker that starts while the group is full must still start.
+    assert pool.stats().connects == 0
     assert idle.run() == backend
 
 

@@ -177,3 +177,13 @@ def test_a_saturated_pooler_is_not_taken_for_dead_connections(db, pgbouncer, dri
     stats = asyncio.run(main())
     assert stats.pings_sent
     assert (stats.connects, stats.closes) == (1, {})
+
+
+def test_naming_asyncpgs_statements_does_not_bring_their_cache_back(db, pgbouncer):
+    names = {"prepared_statement_name_func": lambda: f"s{uuid.uuid4().hex}"}
+
+    def cache(client):
+        with client.engine.connect() as connection:
+            return connection.connection.dbapi_connection._prepared_statement_cache
+
+    assert run(pgbouncer(db), "asyncpg", cache, connect_args=names) is None
