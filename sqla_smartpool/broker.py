@@ -101,7 +101,8 @@ class Broker:
             return
         home = self.ledger.home
         here = spares and home is not None and (not self.is_async or can_await(home))
-        spares = (here or self.ledger.background) and not self._exiting
+        on_workers = self.ledger.background and home is not None and home.running
+        spares = (here or on_workers) and not self._exiting
         while True:
             jobs, sweep = self.decide(self._plan, spares)
             if sweep:
@@ -187,7 +188,8 @@ class Broker:
             self.reclaim(ticket)
             if not isinstance(error, Exception):
                 raise
-            self.pool.logger.error("Exception in the pool's background work", exc_info=True)
+            if not slot.home.closed:
+                self.pool.logger.error("Exception in the pool's background work", exc_info=True)
         self.settle()
         if not self.is_async:
             forking.worker_ends()
@@ -206,11 +208,15 @@ class Broker:
             self.ledger.jobs = [slot for slot in jobs if slot not in ours]
             return ours
 
-        closes = self.decide(take_closes)
-        self.expect(NEVER)
-        for slot in closes:
-            self.run_here(slot, CLOSING)
-        self.settle()
+        try:
+            closes = self.decide(take_closes)
+            self.expect(NEVER)
+            for slot in closes:
+                self.run_here(slot, CLOSING)
+            self.settle()
+        except BaseException:
+            self.reclaim(object())  # Offers the closes that were taken but not begun.
+            raise
 
     def discard(self, slot: Slot, ticket: object) -> None:
         def if_still_held(now: float) -> None:
@@ -259,6 +265,9 @@ class Broker:
     def caller(self) -> Any:
         """The calling thread or task, as slots record it."""
         return (current_loop() if self.is_async and can_await(THREADS) else THREADS).caller()
+
+    def has_slots_in(self, home: EventLoop) -> bool:
+        return any(slot.home is home for slot in self.ledger.slots.copy())
 
     def leave(self, home: EventLoop) -> None:
         """A loop is ending, and its connections with it."""

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextvars import Context
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -151,7 +151,31 @@ class Threads:
 
 
 class Tenant(Protocol):
+    def has_slots_in(self, home: EventLoop) -> bool: ...
     def leave(self, home: EventLoop) -> None: ...
+
+
+class _UnwindOnClose:
+    """A bare `loop.close()` calls no hook, but it drops its timers, and one of those holds this.
+
+    A worker left halfway would keep its socket, and SQLAlchemy's first-connect lock, for ever.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, worker: Coroutine[Any, Any, None]) -> None:
+        self._loop, self._worker, self._owner = loop, worker, self._here()
+
+    @staticmethod
+    def _here() -> tuple[int, int]:
+        return os.getpid(), threading.get_ident()
+
+    def __call__(self) -> None:
+        """The timer is never due."""
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and self._loop.is_closed() and self._owner == self._here():
+            # Drivers clean up after an Exception, but not after the GeneratorExit of a `close()`.
+            with contextlib.suppress(Exception), contextlib.closing(self._worker):
+                self._worker.throw(RuntimeError("Event loop is closed"))
 
 
 class EventLoop:
@@ -177,6 +201,12 @@ class EventLoop:
     @property
     def is_current(self) -> bool:
         return asyncio._get_running_loop() is self.loop
+
+    @property
+    def is_vacated(self) -> bool:
+        """Stopped, with nothing of ours on it. A program may drop such a loop unclosed."""
+        in_use = self.running or self._tasks or any(t.has_slots_in(self) for t in self.tenants)
+        return not in_use
 
     def signal(self) -> LoopSignal:
         return LoopSignal(self.loop)
@@ -207,8 +237,15 @@ class EventLoop:
         coroutine.send(None)  # Started, it can't warn that a stopped loop never awaited it.
         task = asyncio.Task(coroutine, loop=self.loop, name="smartpool-worker")
         task._log_destroy_pending = False  # type: ignore[attr-defined]
+        timer = weakref.ref(self.loop.call_later(1e8, _UnwindOnClose(self.loop, coroutine)))
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if handle := timer():
+                handle.cancel()
+
         self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(forget)
 
     async def _until_shutdown(self) -> AsyncGenerator[None, None]:
         try:
@@ -239,14 +276,14 @@ def current_loop() -> EventLoop:
     loop = asyncio.get_running_loop()
     home = loops.get(loop)
     if home is None:
-        evict_closed_loops()
+        evict_ended_loops()
         home = loops[loop] = EventLoop(loop)
     return home
 
 
-def evict_closed_loops() -> None:
+def evict_ended_loops() -> None:
     for home in loops.copy().values():
-        if home.closed and loops.pop(home.loop, None) is home:
+        if (home.closed or home.is_vacated) and loops.pop(home.loop, None) is home:
             home.unhook()
             home.evict()
 

@@ -136,7 +136,10 @@ class Postgres(Driver):
         return self.sqlstate(error) == "25006"
 
     def address(self, params: Params) -> str | None:
-        host = params.get("host") or os.environ.get("PGHOST", "")
+        host = params.get("host") or params.get("hostaddr")
+        if not host and (params.get("service") or params.get("dsn") or "PGSERVICE" in os.environ):
+            return None
+        host = host or os.environ.get("PGHOST") or os.environ.get("PGHOSTADDR", "")
         return _address(host, params.get("port") or os.environ.get("PGPORT", 5432))
 
     def is_behind_pooler(self, connection: Any) -> bool:
@@ -177,15 +180,34 @@ class Psycopg2(Libpq):
 
 class Psycopg(Libpq):
     _ACTIVE = 1
+    _EMPTY_QUERY = 0
+    _WAKE_EVERY = 0.1
 
     def fileno(self, connection: Any) -> int:
-        return int(connection.pgconn.socket)
+        return int(self._pgconn(connection).socket)
 
     def still_has(self, connection: Any, fd: int) -> bool:
         return not connection.pgconn.status  # 0 is CONNECTION_OK.
 
     def needs_rollback(self, connection: Any) -> bool:
         return bool(connection.pgconn.transaction_status or connection._tpc or connection._pipeline)
+
+    def ping(self, dialect: Any, connection: Any) -> bool:
+        """An empty query. The dialect's is slower, and holds a cancellation up or swallows it."""
+        from psycopg import generators
+
+        pgconn = self._pgconn(connection)
+        pgconn.send_query(b"")
+        results = self._wait(generators.execute(pgconn), pgconn.socket)
+        return [result.status for result in results] == [self._EMPTY_QUERY]
+
+    def _pgconn(self, connection: Any) -> Any:
+        return connection.pgconn
+
+    def _wait(self, steps: Any, fd: int) -> Any:
+        from psycopg import waiting
+
+        return waiting.wait(steps, fd, self._WAKE_EVERY)
 
     def adapt_to_pooler(self, connection: Any, params: Params) -> None:
         if "prepare_threshold" not in params and connection.prepare_threshold == 5:
@@ -197,8 +219,13 @@ class Psycopg(Libpq):
 
 
 class AsyncPsycopg(Psycopg):
-    def fileno(self, connection: Any) -> int:
-        return super().fileno(connection.driver_connection)
+    def _pgconn(self, connection: Any) -> Any:
+        return connection.driver_connection.pgconn
+
+    def _wait(self, steps: Any, fd: int) -> Any:
+        from psycopg import waiting
+
+        return await_only(waiting.wait_async(steps, fd, self._WAKE_EVERY))
 
     def still_has(self, connection: Any, fd: int) -> bool:
         return super().still_has(connection.driver_connection, fd)
@@ -210,9 +237,10 @@ class AsyncPsycopg(Psycopg):
         super().adapt_to_pooler(connection.driver_connection, params)
 
     def cancel_key(self, connection: Any) -> Any:
-        from psycopg import capabilities
+        from psycopg import NotSupportedError
 
-        return capabilities.has_cancel_safe() and connection.driver_connection.pgconn.cancel_conn()
+        with contextlib.suppress(AttributeError, NotSupportedError):  # Needs 3.2, and libpq 17.
+            return self._pgconn(connection).cancel_conn()
 
     def cancel_statement(self, connection: Any, key: Any, timeout: float) -> None:
         from psycopg import generators, waiting
@@ -220,11 +248,11 @@ class AsyncPsycopg(Psycopg):
         # Cancelled twice, as anyio does it, psycopg hangs up with the statement still running.
         if key and (connection.closed or connection.info.transaction_status == self._ACTIVE):
             key.start()
-            sending = waiting.wait_conn_async(generators.cancel(key), 0.1)
+            sending = waiting.wait_conn_async(generators.cancel(key), self._WAKE_EVERY)
             await_only(asyncio.wait_for(sending, timeout))
 
     def abort(self, connection: Any) -> None:
-        connection.driver_connection.pgconn.finish()
+        self._pgconn(connection).finish()
 
 
 class Asyncpg(Postgres):
@@ -259,7 +287,8 @@ class Asyncpg(Postgres):
             return
         internals.drop_statement_cache(connection)
         if "statement_cache_size" not in params:
-            connection.driver_connection._stmt_cache_enabled = False
+            with contextlib.suppress(AttributeError):  # Before 0.29.
+                connection.driver_connection._stmt_cache_enabled = False
         if "prepared_statement_name_func" not in params:
             internals.use_unnamed_statements(connection)
 
@@ -340,6 +369,8 @@ class Aiomysql(MySQL):
         return -1 if transport.is_closing() else int(transport.get_extra_info("socket").fileno())
 
     def abort(self, connection: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # On a closed loop, it takes two calls.
+            connection.driver_connection.close()
         connection.driver_connection.close()
 
 

@@ -128,6 +128,7 @@ def _at_exit() -> None:
     process.exiting = True
     for resident in process.residents:
         resident.wind_down()
+    concurrency.evict_ended_loops()
     for home in [*concurrency.loops.values(), *_inherited]:
         if isinstance(home, concurrency.EventLoop):
             home.unhook()

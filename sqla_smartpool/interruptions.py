@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 from traceback import walk_tb
 from types import FrameType
+
+_TIMEOUTS = TimeoutError, asyncio.TimeoutError  # One class from Python 3.11 on.
 
 
 def raise_if_interrupted(error: BaseException) -> None:
     """Raise the caller's exception, if `error` is one or is a driver's wrapping of one."""
-    if not isinstance(error, Exception) or _from_signal_handler(error) or _from_hub(error):
+    if _is_interruption(error):
         raise error
-    # PyMySQL and pg8000 turn any OSError into their own, a handler's TimeoutError included.
+    # PyMySQL and pg8000 turn any OSError into their own, a handler's TimeoutError included, and
+    # psycopg can fail as it cleans up after a cancellation.
     inner = error.__context__
     if inner and inner.__traceback__:
         caught_on_the_way = inner.__traceback__.tb_frame in _frames(error)
-        if caught_on_the_way and (_from_signal_handler(inner) or _from_hub(inner)):
+        own_timeout = isinstance(inner, asyncio.CancelledError) and isinstance(error, _TIMEOUTS)
+        if caught_on_the_way and not own_timeout and _is_interruption(inner):
             raise inner from None
+
+
+def _is_interruption(error: BaseException) -> bool:
+    return not isinstance(error, Exception) or _from_signal_handler(error) or _from_hub(error)
 
 
 def _frames(error: BaseException) -> list[FrameType]:

@@ -81,7 +81,7 @@ class Jobs:
         except BaseException as error:
             if not on_worker:
                 raise_if_interrupted(error)
-            elif isinstance(error, asyncio.CancelledError | GeneratorExit):
+            elif isinstance(error, asyncio.CancelledError | GeneratorExit) or slot.home.closed:
                 raise
             failure = connector.classify(slot.record, error)
             connector.reuse_record(slot)

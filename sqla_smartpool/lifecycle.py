@@ -73,9 +73,8 @@ def warm(broker: Broker, timeout: float | None) -> None:
 
 def resize(broker: Broker, changes: Mapping[str, Any]) -> None:
     ledger = broker.ledger
-    options = dataclasses.replace(ledger.options, **changes)
     if not broker.defer(resize, broker, changes):
-        broker.decide(ledger.configure, options)
+        broker.decide(lambda: ledger.configure(dataclasses.replace(ledger.options, **changes)))
         broker.expect(-NEVER)
         broker.settle()
 

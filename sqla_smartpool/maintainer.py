@@ -6,7 +6,7 @@ import logging
 import weakref
 from typing import Protocol
 
-from .concurrency import Daemon, Registry, ThreadSignal, clock, evict_closed_loops
+from .concurrency import Daemon, Registry, ThreadSignal, clock, evict_ended_loops
 from .forking import Process
 from .ledger import Ledger
 from .options import NEVER
@@ -40,7 +40,7 @@ class Maintainer(Daemon):
 
     def step(self) -> float:
         self.next_step = NEVER
-        evict_closed_loops()
+        evict_ended_loops()
         for pool in self._pools:
             if pool.ledger.wake_at <= clock():
                 try:

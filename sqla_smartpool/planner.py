@@ -15,7 +15,7 @@ from .slots import CLOSING, OPENING, Slot
 # A few connects run at a time while returned connections keep the queue moving. Once it has
 # stood still for a moment the tasks must be long ones, and only new connections will help.
 FEW, MANY = 2, 16
-STANDSTILL = 0.01
+STANDSTILL = 0.005
 
 
 class Hunger(enum.IntEnum):

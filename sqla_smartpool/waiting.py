@@ -14,7 +14,6 @@ from .options import NEVER
 from .planner import Hunger, duplicate
 from .slots import OPENING, Slot, Waiter
 
-
 # With less time left than this, a ping would only get a good connection cut.
 _LEAST_PING_TIME = 0.1
 
@@ -58,7 +57,7 @@ def _wait_for_slot(
     first: bool,
 ) -> Slot:
     """Queue until a connection is handed over, the deadline passes or a connect fails."""
-    signal = broker.runtime().signal()
+    ledger, signal = broker.ledger, broker.runtime().signal()
     waiter = Waiter(ticket, home, signal.wake, copy_context(), since, deadline)
     try:
         must_plan = broker.decide(_join, broker, waiter, bad, first)
@@ -67,7 +66,8 @@ def _wait_for_slot(
                 broker.settle()
             must_plan = True
             while waiter.slot is None and waiter.error is None:
-                seconds = min(waiter.alarm, deadline) - clock()
+                upkeep_at = NEVER if ledger.background else ledger.wake_at
+                seconds = min(waiter.alarm, deadline, upkeep_at) - clock()
                 if seconds <= 0:
                     break
                 signal.wait(seconds)
@@ -81,7 +81,7 @@ def _wait_for_slot(
                 broker.decide(_time_out, broker, waiter)
         raise waiter.error
     except BaseException:
-        broker.decide(broker.ledger.waiters.pop, waiter, None)
+        broker.decide(ledger.waiters.pop, waiter, None)
         waiter.error = None  # Or it would keep its own traceback, and the caller's frames, alive.
         raise
 

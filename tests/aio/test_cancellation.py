@@ -239,3 +239,22 @@ def test_a_long_statement_is_stopped_on_the_server_too(trial):
         await trial.expect_no_harm(engine)
 
     trial.loop.run_until_complete(main())
+
+
+@on_network_drivers
+def test_in_a_ping_that_gets_no_answer(trial, relay):
+    engine = trial.engine(relay=relay, pool_ping_after=0, pool_ping_timeout=600)
+
+    async def main():
+        await use(trial.rig, engine)
+        relay.silence_open()
+        task, cancel = trial.start(checking_out(engine))
+        await aeventually(lambda: engine.pool.checkedout())
+        cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+        assert engine.pool.stats().timeouts == 0
+        relay.heal()
+        await trial.expect_no_harm(engine)
+
+    trial.loop.run_until_complete(main())

@@ -1,12 +1,16 @@
 """A connection belongs to one event loop, and the cap to all of them together."""
 
 import asyncio
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import uvloop
+from sqlalchemy import event
+from sqlalchemy.util import await_only
 
 from tests.aio.engines import disposing, fill, on_every_driver, on_network_drivers, use
 from tests.drivers.rig import on
@@ -145,3 +149,49 @@ def test_close_does_not_wait_for_a_ping_that_was_about_to_begin(rig, relay):
         relay.heal()
 
     asyncio.run(main())
+
+
+@on_network_drivers
+@pytest.mark.parametrize("new_loop", [asyncio.new_event_loop, uvloop.new_event_loop])
+@pytest.mark.parametrize("stage", ["handshake", "first listeners"])
+def test_a_loop_closed_during_a_connect_leaves_nothing_behind(rig, relay, new_loop, stage):
+    engine = rig.async_engine(relay=relay, pool_size=1, max_overflow=0, pool_timeout=10)
+    stalled = []
+
+    def stall_once(*_):
+        if not stalled:
+            stalled.append(True)
+            await_only(asyncio.sleep(600))
+
+    async def give_up_halfway():
+        caller = asyncio.create_task(use(rig, engine))
+        await aeventually(relay.open_flows if stage == "handshake" else lambda: stalled)
+        caller.cancel()
+        await asyncio.wait([caller])
+
+    if stage == "handshake":
+        relay.silence_all()
+    else:
+        event.listen(engine.sync_engine, "connect", stall_once)
+    loop = new_loop()
+    loop.run_until_complete(give_up_halfway())
+    loop.close()
+
+    eventually(lambda: gc.collect() >= 0 and not relay.open_flows())
+    relay.heal()
+    assert asyncio.run(use(rig, engine))
+
+
+@on(["psycopg_async", "asyncpg"])
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_loops_that_are_dropped_unclosed_do_not_pile_up(rig):
+    engine = rig.async_engine(pool_size=1, max_overflow=0, pool_timeout=10)
+    loops = weakref.WeakSet()
+
+    for _ in range(8):
+        loops.add(loop := asyncio.new_event_loop())
+        loop.run_until_complete(use(rig, engine))
+    loop.run_until_complete(engine.dispose())
+
+    gc.collect()
+    assert len(loops) <= 3

@@ -138,6 +138,22 @@ def test_an_interruption_that_the_driver_wraps_comes_out(server, alarm):
         pool.connect()
 
 
+@pytest.mark.parametrize("phase", ["ping", "reset"])
+def test_an_interruption_whose_clean_up_fails_comes_out(server, phase):
+    def fail_to_clean_up(connection):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise Error("a command is in progress")
+
+    pool = server.pool(**OPTIONS)
+    fill(pool, 1)
+    server.on_next(phase, fail_to_clean_up)
+    with pytest.raises(KeyboardInterrupt):
+        pool.connect().close()
+    assert_full_capacity(pool)
+
+
 def test_clean_up_after_an_interruption_is_not_interrupted_again(server, alarm):
     pool = server.pool(**OPTIONS)
     fill(pool, 1)

@@ -1,6 +1,10 @@
 """Drives the ledger, planner and sweep through random histories, against a simple model."""
 
+import itertools
+import random
+from contextlib import ExitStack
 from contextvars import Context
+from unittest.mock import patch
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -10,7 +14,7 @@ from sqla_smartpool.ledger import Ledger
 from sqla_smartpool.options import NEVER, Options
 from sqla_smartpool.outage import Failure
 from sqla_smartpool.planner import MANY, Planner
-from sqla_smartpool.slots import CHECKING, CLOSING, GONE, HELD, IDLE, OPENING, Waiter
+from sqla_smartpool.slots import CHECKING, CLOSING, GONE, HELD, IDLE, OPENING, Slot, Waiter
 from sqla_smartpool.stats import Counters
 from sqla_smartpool.upkeep import Sweep
 
@@ -29,11 +33,30 @@ def pick(items, number):
     return items.pop(number % len(items))
 
 
+def repeatable():
+    """Hypothesis replays histories, so jitter and the order of sets must not vary."""
+    numbers, jitter, patches = itertools.count(), random.Random(0), ExitStack()
+
+    class NumberedSlot(Slot):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.number = next(numbers)
+
+        def __hash__(self):
+            return self.number
+
+    patches.enter_context(patch("sqla_smartpool.ledger.Slot", NumberedSlot))
+    patches.enter_context(patch("sqla_smartpool.ledger._jitter", jitter))
+    patches.enter_context(patch("sqla_smartpool.outage._jitter", jitter))
+    return patches
+
+
 class PoolHistory(RuleBasedStateMachine):
     """The model: who queues, in order; who holds what; and which jobs are with workers."""
 
     @initialize(limits=limits, linger=st.sampled_from([0, 5]), lifo=st.booleans())
     def start(self, limits, linger, lifo):
+        self.patches = repeatable()
         self.fixed = {"pool_recycle": 100, "pool_overflow_linger": linger, "pool_use_lifo": lifo}
         self.ledger = Ledger(Options(**limits, **self.fixed), Counters())
         self.planner = Planner(self.ledger, callers_connect=False)
@@ -149,9 +172,11 @@ class PoolHistory(RuleBasedStateMachine):
             assert len(ledger.slots) >= ledger.cap or self.jobs or has_alarm or was_woken
 
     def teardown(self):
-        """Left alone, it drains and shrinks to its minimum."""
-        if not hasattr(self, "ledger"):
-            return
+        if hasattr(self, "ledger"):
+            with self.patches:
+                self.expect_to_shrink_when_left_alone()
+
+    def expect_to_shrink_when_left_alone(self):
         for _ in range(40):
             while self.jobs:
                 self.finish_job(0, None)

@@ -9,6 +9,7 @@ from unittest import mock
 
 from sqlalchemy import event
 
+from sqla_smartpool.drivers import driver_for
 from tests.faults.harness import fill
 
 OPTIONS = {"pool_size": 2, "max_overflow": 0, "pool_timeout": 20, "pool_ping_timeout": 15}
@@ -39,8 +40,9 @@ def ping(make_engine, relay, **options):
     engine = make_engine(**OPTIONS | options, pool_ping_after=0)
     fill(engine, 1)
     relay.silence_open()
-    with mock.patch.object(engine.dialect, "do_ping", wraps=engine.dialect.do_ping) as do_ping:
-        yield engine, engine.connect, lambda: do_ping.called
+    driver = driver_for(engine.dialect)
+    with mock.patch.object(driver, "ping", wraps=driver.ping) as spy:
+        yield engine, engine.connect, lambda: spy.called
 
 
 @contextlib.contextmanager

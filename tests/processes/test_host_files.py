@@ -9,7 +9,7 @@ import sys
 import threading
 
 import pytest
-from sqlalchemy import exc
+from sqlalchemy import create_engine, exc
 
 from sqla_smartpool import HostLimitError, PoolTimeoutError, SmartPool, host_file
 from tests.support.waiting import eventually
@@ -98,6 +98,11 @@ def test_a_file_system_without_locks_is_a_clear_error(host, monkeypatch):
 def test_a_factory_needs_a_group_name():
     with pytest.raises(exc.ArgumentError, match="pool_host_group"):
         SmartPool(object, pool_host_limit=1)
+
+
+def test_a_service_file_hides_the_address_so_it_needs_a_group_name():
+    with pytest.raises(exc.ArgumentError, match="pool_host_group"):
+        create_engine("postgresql+psycopg:///?service=jobs", poolclass=SmartPool, pool_host_limit=1)
 
 
 def test_the_default_directory_is_per_user_whatever_tmpdir_says(monkeypatch, tmp_path):
