@@ -64,7 +64,9 @@ def _first_users_frame(frame: FrameType | None) -> tuple[str, int, str] | None:
 def one_line(text: object, longest: int = 200) -> str:
     if isinstance(text, BaseException):
         text = f"{type(text).__name__}: {text}"
-    line = "".join(c if c.isprintable() else "?" for c in " ".join(str(text).split()))
+    line = " ".join(str(text).split())
+    if not line.isprintable():
+        line = "".join(c if c.isprintable() else "?" for c in line)
     return line if len(line) <= longest else f"{line[: longest // 2]}...{line[-longest // 2 :]}"
 
 

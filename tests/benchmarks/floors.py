@@ -50,25 +50,29 @@ class CappedListPool(ListPool):
 
 
 class HandOffPool(ListPool):
-    """One connection, which goes straight to the longest waiter."""
+    """The floor for a fair pool: a returned connection goes straight to the longest waiter."""
 
-    def __init__(self, creator, **kw):
+    def __init__(self, creator, pool_size, **kw):
         super().__init__(creator, **kw)
         self._lock = Lock()
-        self._line = deque()  # The holder comes first.
+        self._free = pool_size
+        self._line = deque()
 
     def _do_get(self):
         turn = Lock()
         with self._lock:
-            if self._line:
+            if self._free:
+                self._free -= 1
+            else:
                 turn.acquire()
-            self._line.append(turn)
+                self._line.append(turn)
         turn.acquire()
         return super()._do_get()
 
     def _do_return_conn(self, record):
         self._idle.append(record)
         with self._lock:
-            self._line.popleft()
             if self._line:
-                self._line[0].release()
+                self._line.popleft().release()
+            else:
+                self._free += 1

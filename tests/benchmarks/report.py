@@ -33,7 +33,8 @@ _COLUMNS = ["load", "measure", "SmartPool", "peer", "peer's figure", "ratio", "t
 _LEGEND = """\
 Postgres is on loopback with SCRAM passwords, and shares the cores with its clients. Rivals take
 turns in rotating order. Pools check liveness unless marked. The floor is a pool that only pops and
-appends a list, behind a bare gate when threads outnumber its cap. Figures are medians over the
+appends a list, behind a bare gate when threads outnumber its cap. The fair floor adds only
+a first-come, first-served queue. Figures are medians over the
 rounds. A ratio is the median of the rounds' ratios, with their range; above 1, SmartPool is better.
 Where several peers qualify, the best is shown. Errors in brackets are totals over the rounds, and a
 row with any for SmartPool meets no target."""

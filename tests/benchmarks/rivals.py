@@ -22,7 +22,7 @@ UNCHECKED = "QueuePool, no check"
 PSYCOPG_POOL = "psycopg_pool"
 NULL = "NullPool"
 FLOOR = "floor"
-BARE_QUEUE = "bare queue"
+FAIR_FLOOR = "fair floor"
 
 _WARM_UP_SECONDS = 0.05
 
@@ -131,7 +131,7 @@ def _arguments(name, setup, stack):
         UNCHECKED: tuned | {"pool_pre_ping": False},
         NULL: plain | {"poolclass": NullPool},
         FLOOR: plain | {"poolclass": ListPool},
-        BARE_QUEUE: plain | {"poolclass": HandOffPool},
+        FAIR_FLOOR: plain | {"poolclass": HandOffPool, "pool_size": setup.cap},
     }[name]
 
 

@@ -25,6 +25,7 @@ def rows(lab):
                 [SMART, *peers, UNCHECKED, FLOOR], one, loads.async_waves(loads.async_connect)
             ),
             [Ratio("rate", peers, 2), Ratio("rate", [UNCHECKED], 0.95), Ratio("rate", [FLOOR])],
+            rounds=30,
             seconds=0.1,
         )
         short_tasks = loads.async_waves(partial(loads.async_task, hold=0.002))
@@ -62,7 +63,7 @@ def _many_against_few(title, method, setup, load):
         " process's CPU time for each task, which includes asyncio's and the collector's.",
         {SMART: crowd(SMART, 10_000), _FEW: crowd(SMART, 100), _PEER: crowd(UNCHECKED, 10_000)},
         [Ratio("cpu", [_FEW], ABOUT_EQUAL), Ratio("cpu", [_PEER])],
-        rounds=3,
+        rounds=6,
         seconds=0.4,
     )
 

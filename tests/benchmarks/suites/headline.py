@@ -13,7 +13,7 @@ from sqla_smartpool.cli.workloads import short_task, waves
 from tests.benchmarks import loads
 from tests.benchmarks.race import ABOUT_EQUAL, Limit, Ratio, Row, afresh
 from tests.benchmarks.rivals import (
-    BARE_QUEUE,
+    FAIR_FLOOR,
     FLOOR,
     PSYCOPG_POOL,
     SAME,
@@ -65,7 +65,7 @@ def _against_peers(lab, relay):
             Ratio("rate", [TUNED, PSYCOPG_POOL], 1.2),
             Ratio("rate", [FLOOR]),
         ],
-        rounds=5,
+        rounds=10,
         seconds=0.5,
         chart={"metric": "rate", "label": "tasks per second"},
     )
@@ -76,7 +76,7 @@ def _against_peers(lab, relay):
         " 150 ms. The time is that of one wave of 32 tasks of 2 ms.",
         _new_pools([SMART, *peers], five_open, _slow_connects(relay, _waves_of_short_tasks)),
         [Ratio("time", [TUNED], 5), Ratio("time", [PSYCOPG_POOL], 1)],
-        rounds=8,
+        rounds=16,
         seconds=0,
         chart={"metric": "time", "label": "time for the wave"},
     )
@@ -85,14 +85,15 @@ def _against_peers(lab, relay):
         "64 threads on 8 connections",
         "Each thread repeats `SELECT 1` with no pause, on a pool of 8+0. A starved thread can wait"
         " for a whole turn, so QueuePool's worst wait depends on the turn's length.",
-        contenders([SMART, *crowd.checking_peers, FLOOR], crowd, loads.busy_threads),
+        contenders([SMART, *crowd.checking_peers, FLOOR, FAIR_FLOOR], crowd, loads.busy_threads),
         [
             Ratio("worst_wait", [SAME], 20),
             Ratio("worst_wait", [PSYCOPG_POOL]),
             Ratio("rate", crowd.checking_peers, 1.15),
             Ratio("rate", [FLOOR]),
+            Ratio("rate", [FAIR_FLOOR]),
         ],
-        rounds=4,
+        rounds=6,
         seconds=1.5,
         chart={"metric": "worst_wait", "label": "worst wait"},
     )
@@ -109,7 +110,7 @@ def _cold_starts(lab, relay):
             " connection until the last one is served.",
             _new_pools([SMART, SAME], lab.postgres(via=via, callers=15, opened=0), load),
             [Ratio("worst_wait", [SAME], ABOUT_EQUAL)],
-            rounds=6,
+            rounds=12,
             seconds=0,
         )
 
@@ -133,20 +134,20 @@ def _growth(lab):
     yield Row(
         "1,000 waiters against 10",
         "1,001 or 11 threads repeat `SELECT 1` on one SQLite connection, timed once all have"
-        " queued. The bare queue only passes the connection to the longest waiter, which shows"
-        " what the system charges for switching between that many threads.",
+        " queued. The fair floor shows what the system charges for switching between that many"
+        " threads.",
         {
             SMART: with_waiters(1000),
             "SmartPool, 10 waiters": with_waiters(10),
-            "bare queue, 1,000 waiters": with_waiters(1000, BARE_QUEUE),
-            "bare queue, 10 waiters": with_waiters(10, BARE_QUEUE),
+            "fair floor, 1,000 waiters": with_waiters(1000, FAIR_FLOOR),
+            "fair floor, 10 waiters": with_waiters(10, FAIR_FLOOR),
         },
         [
             Ratio("rate", ["SmartPool, 10 waiters"], ABOUT_EQUAL),
-            Ratio("rate", ["bare queue, 1,000 waiters"]),
-            Ratio("rate", ["bare queue, 10 waiters"]),
+            Ratio("rate", ["fair floor, 1,000 waiters"]),
+            Ratio("rate", ["fair floor, 10 waiters"]),
         ],
-        rounds=4,
+        rounds=8,
         seconds=0.4,
     )
     yield Row(

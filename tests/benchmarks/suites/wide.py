@@ -19,7 +19,7 @@ from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from sqla_smartpool.cli.workloads import closed_loop, short_task
 from tests.benchmarks import lifetime, loads
 from tests.benchmarks.race import Ratio, Row, afresh
-from tests.benchmarks.rivals import FLOOR, SAME, SMART, contender, open_engine
+from tests.benchmarks.rivals import FAIR_FLOOR, FLOOR, SAME, SMART, contender, open_engine
 
 LAYER = "layer: "  # These rows are also run on the other SQLAlchemy.
 TARGET = 0.95
@@ -42,7 +42,7 @@ def rows(lab):
     base = lab.postgres()
     yield from _layers(base)
     yield from _drivers(lab)
-    for callers, rounds, seconds in (8, 10, 0.2), (64, 5, 0.5), (512, 5, 0.7):
+    for callers, rounds, seconds in (8, 30, 0.2), (64, 12, 0.5), (512, 12, 0.7):
         yield _row(
             f"callers: {callers}",
             f"The base case on {callers} threads, with no pause.",
@@ -60,9 +60,11 @@ def rows(lab):
 def _row(title, method, setup, load, *, metric="rate", floor=TARGET, enter=contender, **timing):
     """SmartPool beside its best checking peer and the floor."""
     peers = setup.checking_peers
-    contenders = {name: enter(name, setup, load) for name in [SMART, *peers, FLOOR]}
+    fair = [FAIR_FLOOR] if setup.callers > setup.cap else []
+    contenders = {name: enter(name, setup, load) for name in [SMART, *peers, FLOOR, *fair]}
     checks = [Ratio(metric, peers, TARGET), Ratio(metric, [FLOOR], floor)]
-    return Row(title, method, contenders, checks, **{"rounds": 10, "seconds": 0.1} | timing)
+    checks += [Ratio(metric, [name]) for name in fair]
+    return Row(title, method, contenders, checks, **{"rounds": 20, "seconds": 0.1} | timing)
 
 
 def _layers(base):
@@ -190,6 +192,7 @@ def _lifetime(base):
             SAME: partial(_lives, "sqlalchemy", "QueuePool", url),
         },
         [Ratio(stage, [SAME], TARGET) for stage in stages],
+        rounds=30,
         seconds=0,
     )
 
