@@ -171,8 +171,8 @@ class _UnwindOnClose:
     def __call__(self) -> None:
         """The timer is never due."""
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing() and self._loop.is_closed() and self._owner == self._here():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._loop.is_closed() and self._owner == self._here():
             # Drivers clean up after an Exception, but not after the GeneratorExit of a `close()`.
             with contextlib.suppress(Exception), contextlib.closing(self._worker):
                 self._worker.throw(RuntimeError("Event loop is closed"))

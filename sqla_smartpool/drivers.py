@@ -15,6 +15,7 @@ from typing import Any
 from sqlalchemy.util import await_only
 
 from . import internals
+from .concurrency import THREADS
 from .interruptions import raise_if_interrupted
 from .outage import Failure
 
@@ -239,14 +240,25 @@ class AsyncPsycopg(Psycopg):
     def cancel_key(self, connection: Any) -> Any:
         from psycopg import NotSupportedError
 
-        with contextlib.suppress(AttributeError, NotSupportedError):  # Needs 3.2, and libpq 17.
+        try:
             return self._pgconn(connection).cancel_conn()
+        except (AttributeError, NotSupportedError):  # Before psycopg 3.2 or libpq 17.
+            return self._pgconn(connection).get_cancel()
 
     def cancel_statement(self, connection: Any, key: Any, timeout: float) -> None:
-        from psycopg import generators, waiting
+        from psycopg import Error, generators, waiting
 
         # Cancelled twice, as anyio does it, psycopg hangs up with the statement still running.
-        if key and (connection.closed or connection.info.transaction_status == self._ACTIVE):
+        if not (connection.closed or connection.info.transaction_status == self._ACTIVE):
+            return
+
+        def cancel_blocking() -> None:
+            with contextlib.suppress(Error):
+                key.cancel()
+
+        if not hasattr(key, "start"):
+            THREADS.spawn(cancel_blocking)
+        else:
             key.start()
             sending = waiting.wait_conn_async(generators.cancel(key), self._WAKE_EVERY)
             await_only(asyncio.wait_for(sending, timeout))

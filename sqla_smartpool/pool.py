@@ -33,6 +33,8 @@ _UNSET: Any = object()
 class SmartPool(internals.PoolBase):
     """A connection pool for threads and asyncio: ``create_engine(url, poolclass=SmartPool)``."""
 
+    _is_finalizing = staticmethod(sys.is_finalizing)  # Late in an exit, globals are gone.
+
     # create_engine finds the options by reading this signature, and skips keyword-only names.
     def __init__(
         self,
@@ -263,7 +265,7 @@ class SmartPool(internals.PoolBase):
     def _on_dropped(self, ticket: object) -> None:
         """The collector found a lease that was never closed. This can run anywhere."""
         broker = self._broker
-        if sys.is_finalizing() or broker is None or broker.pid != getpid():
+        if self._is_finalizing() or broker is None or broker.pid != getpid():
             return
         if broker.defer(self._on_dropped, ticket):
             return

@@ -22,10 +22,10 @@ def no_blocking_waits(monkeypatch):
     def watch(owner, name):
         original = getattr(owner, name)
 
-        def watched(*args):
+        def watched(*args, **kwargs):
             if asyncio._get_running_loop() and asyncio.current_task():
                 blocked.append(name)
-            return original(*args)
+            return original(*args, **kwargs)
 
         monkeypatch.setattr(owner, name, watched)
 

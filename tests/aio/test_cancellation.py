@@ -12,6 +12,7 @@ import pytest
 from sqlalchemy import create_engine, text
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
 
+from sqla_smartpool.drivers import AsyncPsycopg
 from tests.aio.engines import disposing, fill, is_quiet, on_every_driver, on_network_drivers, use
 from tests.drivers.rig import on
 from tests.support.waiting import aeventually
@@ -225,7 +226,10 @@ def test_in_query_and_return(trial, transact):
 
 
 @on(["psycopg_async", "asyncpg"])
-def test_a_long_statement_is_stopped_on_the_server_too(trial):
+@pytest.mark.parametrize("libpq", ["newest", "before 17"])
+def test_a_long_statement_is_stopped_on_the_server_too(trial, libpq, monkeypatch):
+    if libpq == "before 17":
+        monkeypatch.setattr(AsyncPsycopg, "cancel_key", lambda d, c: d._pgconn(c).get_cancel())
     engine = trial.engine()
     statement = "UPDATE jobs SET id = 2 WHERE pg_sleep(600) IS NULL"
     sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND usename = %s"
