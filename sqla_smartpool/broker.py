@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from sqlalchemy.pool import Pool
 
 from . import diagnosis, forking, internals
-from .concurrency import THREADS, EventLoop, Home, can_await, clock, current_loop
+from .concurrency import THREADS, clock
 from .connector import Connector
 from .drivers import Driver
 from .failover import Failover
@@ -19,10 +19,11 @@ from .jobs import Jobs
 from .ledger import Ledger
 from .lineage import Lineage
 from .liveness import Liveness
+from .loops import EventLoop, Home, can_await, current_loop
 from .maintainer import Maintainer
-from .options import NEVER, Options
+from .options import Options
 from .planner import Planner
-from .slots import CLOSING, HELD, IDLE, OPENING, Slot, State
+from .slots import CLOSING, HELD, IDLE, OPENING, Slot, State, Waiter
 from .upkeep import Sweep
 
 T = TypeVar("T")
@@ -110,7 +111,7 @@ class Broker:
             ran_here = [self._start(slot) for slot in jobs]
             if not any(ran_here) and not (self.deferred and self._run_deferred()):
                 break
-        self.expect(NEVER)
+        self._wake_maintainer()
         if self.host:
             self.host.report()
 
@@ -145,9 +146,13 @@ class Broker:
         return True
 
     def expect(self, when: float) -> None:
-        """Have upkeep run by `when`, and by any earlier time that the ledger has set."""
-        if when < NEVER:  # Under the lock, as a sweep under way may have missed the deadline.
-            self.decide(self.ledger.wake_by, when)
+        """Have upkeep run by `when`."""
+        # Under the lock, as a sweep under way may have missed the deadline.
+        self.decide(self.ledger.wake_by, when)
+        self._wake_maintainer()
+
+    def _wake_maintainer(self) -> None:
+        """If the ledger's next upkeep comes before the time that it is sleeping until."""
         in_use = self.ledger.slots or self.ledger.home
         if self._maintainer and in_use and self.ledger.wake_at < self._maintainer.next_step:
             self._maintainer.wake()
@@ -210,7 +215,7 @@ class Broker:
 
         try:
             closes = self.decide(take_closes)
-            self.expect(NEVER)
+            self._wake_maintainer()
             for slot in closes:
                 self.run_here(slot, CLOSING)
             self.settle()
@@ -266,8 +271,9 @@ class Broker:
         """The calling thread or task, as slots record it."""
         return (current_loop() if self.is_async and can_await(THREADS) else THREADS).caller()
 
-    def has_slots_in(self, home: EventLoop) -> bool:
-        return any(slot.home is home for slot in self.ledger.slots.copy())
+    def is_using(self, home: EventLoop) -> bool:
+        users: list[Slot | Waiter] = self.read(lambda: [*self.ledger.slots, *self.ledger.waiters])
+        return any(user.home is home for user in users)
 
     def leave(self, home: EventLoop) -> None:
         """A loop is ending, and its connections with it."""

@@ -1,9 +1,8 @@
-"""How threads and event loops wait and start work. It is all that differs between them."""
+"""The clock, and how threads wait and start work. `loops` has the same for asyncio."""
 
 from __future__ import annotations
 
 import _thread
-import asyncio
 import contextlib
 import functools
 import os
@@ -11,12 +10,9 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from contextvars import Context
-from typing import Any, ClassVar, Generic, Protocol, TypeVar
-
-from sqlalchemy.util import await_only, greenlet_spawn
-from sqlalchemy.util.concurrency import in_greenlet
+from typing import Any, ClassVar, Generic, TypeVar
 
 from .options import NEVER
 
@@ -64,50 +60,11 @@ class ThreadSignal:
             self._lock.acquire(True, seconds if seconds < 3600 else 3600)
 
 
-class LoopSignal:
-    """Wakes one sleeping task, from any thread."""
-
-    __slots__ = ("_future", "_loop", "_woken")
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._future: asyncio.Future[None] | None = None
-        self._woken = False
-
-    def wake(self) -> None:
-        if asyncio._get_running_loop() is not self._loop:
-            with contextlib.suppress(RuntimeError):  # The loop is closed, and the task with it.
-                self._loop.call_soon_threadsafe(self.wake)
-            return
-        self._woken = True
-        if self._future and not self._future.done():
-            self._future.set_result(None)
-
-    def wait(self, seconds: float) -> None:
-        timer = None
-        try:
-            self._future = self._loop.create_future()
-            if not self._woken:
-                timer = self._loop.call_later(seconds, self.wake) if seconds < NEVER else None
-                await_only(self._future)
-        finally:
-            self._woken = False
-            if timer:
-                timer.cancel()
-
-
-class AnyLoopLock:
-    """For tasks of any loop. It polls, so it is only for what happens once."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        while not self._lock.acquire(False):
-            await_only(asyncio.sleep(0.002))
-
-    def __exit__(self, *error: object) -> None:
-        self._lock.release()
+class _Thread(threading.Thread):
+    def _delete(self) -> None:
+        # Under gevent it survives a fork, which has struck it off threading's list already.
+        with contextlib.suppress(KeyError):
+            super()._delete()  # type: ignore[misc]
 
 
 def start_thread(work: Callable[[], None], name: str) -> bool:
@@ -116,7 +73,7 @@ def start_thread(work: Callable[[], None], name: str) -> bool:
     # Thread.start() blocks, and is not safe in a collector callback or under a signal handler.
     def launch() -> None:
         try:
-            threading.Thread(target=Context().run, args=(work,), name=name, daemon=True).start()
+            _Thread(target=Context().run, args=(work,), name=name, daemon=True).start()
         except RuntimeError:
             work()
 
@@ -150,147 +107,7 @@ class Threads:
         """A thread can't be. It is left to end by its driver's timeout."""
 
 
-class Tenant(Protocol):
-    def has_slots_in(self, home: EventLoop) -> bool: ...
-    def leave(self, home: EventLoop) -> None: ...
-
-
-class _UnwindOnClose:
-    """A bare `loop.close()` calls no hook, but it drops its timers, and one of those holds this.
-
-    A worker left halfway would keep its socket, and SQLAlchemy's first-connect lock, for ever.
-    """
-
-    def __init__(self, loop: asyncio.AbstractEventLoop, worker: Coroutine[Any, Any, None]) -> None:
-        self._loop, self._worker, self._owner = loop, worker, self._here()
-
-    @staticmethod
-    def _here() -> tuple[int, int]:
-        return os.getpid(), threading.get_ident()
-
-    def __call__(self) -> None:
-        """The timer is never due."""
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and self._loop.is_closed() and self._owner == self._here():
-            # Drivers clean up after an Exception, but not after the GeneratorExit of a `close()`.
-            with contextlib.suppress(Exception), contextlib.closing(self._worker):
-                self._worker.throw(RuntimeError("Event loop is closed"))
-
-
-class EventLoop:
-    """The home of the connections opened on one asyncio loop."""
-
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self.tenants: Registry[Tenant] = Registry()
-        self._tasks: set[asyncio.Task[None]] = set()
-        # A loop finishes its async generators as it shuts down: a hook that needs no task.
-        self._hook = self._until_shutdown()
-        with contextlib.suppress(StopIteration):
-            self._hook.asend(None).send(None)
-
-    @property
-    def closed(self) -> bool:
-        return self.loop.is_closed()
-
-    @property
-    def running(self) -> bool:
-        return self.loop.is_running()
-
-    @property
-    def is_current(self) -> bool:
-        return asyncio._get_running_loop() is self.loop
-
-    @property
-    def is_vacated(self) -> bool:
-        """Stopped, with nothing of ours on it. A program may drop such a loop unclosed."""
-        in_use = self.running or self._tasks or any(t.has_slots_in(self) for t in self.tenants)
-        return not in_use
-
-    def signal(self) -> LoopSignal:
-        return LoopSignal(self.loop)
-
-    def caller(self) -> weakref.ref[Any] | None:
-        task = asyncio.current_task(self.loop)
-        return weakref.ref(task) if task else None
-
-    def interrupt(self, caller: Any) -> None:
-        if (task := caller and caller()) in self._tasks:
-            self.call(task.cancel)
-
-    def spawn(self, work: Callable[[], None]) -> bool:
-        """Run `work` in a task that no caller's cancellation reaches."""
-        return self.call(functools.partial(self._create_task, work))
-
-    def call(self, work: Callable[[], Any]) -> bool:
-        if not self.closed:
-            self.loop.call_soon_threadsafe(work, context=Context())
-        return not self.closed
-
-    def _create_task(self, work: Callable[[], None]) -> None:
-        async def run() -> None:
-            await asyncio.sleep(0)
-            await greenlet_spawn(work)
-
-        coroutine = run()
-        coroutine.send(None)  # Started, it can't warn that a stopped loop never awaited it.
-        task = asyncio.Task(coroutine, loop=self.loop, name="smartpool-worker")
-        task._log_destroy_pending = False  # type: ignore[attr-defined]
-        timer = weakref.ref(self.loop.call_later(1e8, _UnwindOnClose(self.loop, coroutine)))
-
-        def forget(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if handle := timer():
-                handle.cancel()
-
-        self._tasks.add(task)
-        task.add_done_callback(forget)
-
-    async def _until_shutdown(self) -> AsyncGenerator[None, None]:
-        try:
-            yield
-        finally:
-            if self.is_current:
-                self.evict()
-                await asyncio.sleep(0)
-                while self._tasks and (await asyncio.wait(self._tasks, timeout=2))[0]:
-                    await asyncio.sleep(0)
-
-    def evict(self) -> None:
-        for tenant in self.tenants:
-            tenant.leave(self)
-
-    def unhook(self) -> None:
-        """Finish the hook of a loop that will never do so itself."""
-        with contextlib.suppress(StopIteration, RuntimeError):
-            self._hook.aclose().send(None)
-
-
 THREADS = Threads()
-Home = Threads | EventLoop
-loops: dict[asyncio.AbstractEventLoop, EventLoop] = {}
-
-
-def current_loop() -> EventLoop:
-    loop = asyncio.get_running_loop()
-    home = loops.get(loop)
-    if home is None:
-        evict_ended_loops()
-        home = loops[loop] = EventLoop(loop)
-    return home
-
-
-def evict_ended_loops() -> None:
-    for home in loops.copy().values():
-        if (home.closed or home.is_vacated) and loops.pop(home.loop, None) is home:
-            home.unhook()
-            home.evict()
-
-
-def can_await(home: Home) -> bool:
-    """Whether an async connection of this home can be driven from here."""
-    return bool(in_greenlet()) and (isinstance(home, Threads) or home.is_current)
 
 
 class Daemon:

@@ -7,18 +7,18 @@ import math
 import os
 from typing import Any
 
-from sqlalchemy import event, exc
+from sqlalchemy import exc
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import Pool
 
 from . import internals
-from .concurrency import EventLoop, can_await, clock
+from .concurrency import clock
 from .drivers import Driver
 from .internals import Record
 from .interruptions import raise_if_interrupted
-from .ledger import JOB_LIMIT
 from .lineage import Lineage
-from .options import NEVER, Options
+from .loops import EventLoop, can_await
+from .options import JOB_LIMIT, NEVER, Options
 from .outage import Failure
 from .slots import Slot
 from .sockets import Socket, await_hang_up
@@ -36,8 +36,6 @@ class Connector:
         self._connect_limit = math.ceil(options.stuck_after)
         self._sees_off = options.pool_background and not driver.in_process
         self._unused_records: list[Record] = []
-        if isinstance(dialect, Dialect) and driver.connects_on_worker and not lineage.listening:
-            event.listen(dialect, "do_connect", _before_connect)
 
     # Opening
 
@@ -186,11 +184,10 @@ class Connector:
     def reuse_record(self, slot: Slot) -> None:
         record, slot.record = slot.record, None
         if record is not None:
-            record.fairy_ref = record.socket = record.cancel_key = None
-            record.params = record.added_params = {}
+            record.wipe()
             self._unused_records.append(record)
 
 
-def _before_connect(dialect: Dialect, record: Any, args: Any, params: dict[str, Any]) -> None:
+def before_connect(dialect: Dialect, record: Any, args: Any, params: dict[str, Any]) -> None:
     if isinstance(record, Record) and isinstance(record.keeper, Connector):
         record.keeper.add_timeouts(record, params)

@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from . import concurrency
+from . import loops
 from .concurrency import Registry, clock
 from .internals import Record
 
@@ -43,6 +43,7 @@ class Process:
         self.services: dict[object, Any] = {}  # The maintainer and the host groups.
         self.in_drivers: dict[int, float] = {}  # Our worker threads, and since when.
         self.ending: deque[tuple[int, float]] = deque(maxlen=64)  # Their native ids, and when.
+        self.successions: dict[int, Any] = {}  # In a child: its lock for replacing this object.
         self.exiting = False
 
 
@@ -53,17 +54,24 @@ _inherited: list[object] = []
 
 def this_process() -> Process:
     """uWSGI runs no fork hooks, so every use checks the pid as well."""
-    global _process
-    if _process.pid != os.getpid():
-        parent, _process = _process, Process()
-        _gate._at_fork_reinit()
-        _inherited.extend([parent, *parent.residents, *concurrency.loops.values()])
-        for home in concurrency.loops.values():
-            home.tenants.clear()
-        concurrency.loops.clear()
-        for resident in parent.residents:
-            resident.disown()
+    parent, pid = _process, os.getpid()
+    if parent.pid != pid:
+        with parent.successions.setdefault(pid, _thread.RLock()):  # Threads may all notice at once.
+            if _process is parent:
+                _succeed(parent)
     return _process
+
+
+def _succeed(parent: Process) -> None:
+    global _process
+    _gate._at_fork_reinit()
+    _inherited.extend([parent, *parent.residents, *loops.homes.values()])
+    for home in loops.homes.values():
+        home.tenants.clear()
+    loops.homes.clear()
+    _process = Process()
+    for resident in parent.residents:
+        resident.disown()
 
 
 def disown(record: Record) -> None:
@@ -128,9 +136,9 @@ def _at_exit() -> None:
     process.exiting = True
     for resident in process.residents:
         resident.wind_down()
-    concurrency.evict_ended_loops()
-    for home in [*concurrency.loops.values(), *_inherited]:
-        if isinstance(home, concurrency.EventLoop):
+    loops.evict_ended_loops()
+    for home in [*loops.homes.values(), *_inherited]:
+        if isinstance(home, loops.EventLoop):
             home.unhook()
     _wait_for_workers(_EXIT_PATIENCE)
 

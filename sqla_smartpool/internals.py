@@ -21,9 +21,10 @@ from sqlalchemy.engine import Connection, Dialect
 from sqlalchemy.pool import Pool, PoolProxiedConnection, PoolResetState
 from sqlalchemy.pool.base import _ConnectionFairy, _ConnectionRecord
 
-from .concurrency import AnyLoopLock, clock
+from .concurrency import clock
 from .errors import InheritedConnectionError
 from .interruptions import raise_if_interrupted
+from .loops import AnyLoopLock
 from .options import NEVER
 from .slots import Slot
 from .sockets import Socket
@@ -243,15 +244,32 @@ class Record(_ConnectionRecord):
             return
         if self.slot.expires_at > clock():
             self.slot.retire("closed")
-        self.finalize_callback.clear()
+        self.forget_settings()
         try:
             self.pool.dispatch.close(connection, self)
         finally:
             self.dbapi_connection = None
             self.keeper.hang_up(self)
 
-    def check_in(self) -> None:
+    def wipe(self) -> None:
+        """Its connection is gone, and the next may be another slot's."""
+        self.fairy_ref = self.socket = self.cancel_key = None
+        self.params = self.added_params = {}
+
+    def is_lent_to(self, ticket: object) -> bool:
+        return self.fairy_ref is ticket
+
+    def forget_settings(self) -> None:
+        """They can't be undone on a connection that is leaving the pool."""
+        self.finalize_callback.clear()
+
+    def check_in(self, listeners: Listeners) -> None:
         """Undo the holder's settings, such as its isolation level, and tell the listeners."""
+        was_detached, self.fairy_ref = self.fairy_ref is None, None
+        if was_detached or not (
+            self.finalize_callback or listeners.checkin or listeners.class_checkin
+        ):
+            return
         connection = self.dbapi_connection
         try:
             while self.finalize_callback and connection is not None:
@@ -332,7 +350,7 @@ class Lease(_ConnectionFairy):
             return
         record, info = slot.record, self.info.copy()
         record.fairy_ref = record.dbapi_connection = record.live = record.socket = None
-        record.finalize_callback.clear()
+        record.forget_settings()
         slot.retire("detached")
         try:
             self._pool._check_in(self, True)

@@ -1,8 +1,10 @@
-"""Tells a caller's own exception (Ctrl-C, a time limit) from the failure of a connection."""
+"""Whose an exception is: a caller's own (Ctrl-C, a time limit), or a connection's, to share."""
 
 from __future__ import annotations
 
 import asyncio
+import copy
+import signal
 from traceback import walk_tb
 from types import FrameType
 
@@ -15,12 +17,14 @@ def raise_if_interrupted(error: BaseException) -> None:
         raise error
     # PyMySQL and pg8000 turn any OSError into their own, a handler's TimeoutError included, and
     # psycopg can fail as it cleans up after a cancellation.
-    inner = error.__context__
-    if inner and inner.__traceback__:
+    while (inner := error.__context__) and inner.__traceback__:
         caught_on_the_way = inner.__traceback__.tb_frame in _frames(error)
         own_timeout = isinstance(inner, asyncio.CancelledError) and isinstance(error, _TIMEOUTS)
-        if caught_on_the_way and not own_timeout and _is_interruption(inner):
+        if own_timeout or not caught_on_the_way:
+            return
+        if _is_interruption(inner):
             raise inner from None
+        error = inner
 
 
 def _is_interruption(error: BaseException) -> bool:
@@ -45,12 +49,22 @@ def _from_hub(error: BaseException) -> bool:
 def _from_signal_handler(error: BaseException) -> bool:
     """Celery's and Airflow's limits raise plain Exceptions, so the type can't tell.
 
-    A handler is the one kind of function that is passed the frame it interrupted.
+    A handler is installed as one or, if it is wrapped, was passed the frame that it interrupted.
     """
     frames = _frames(error)
-    return any(
-        type(value) is FrameType and value in frames
-        for frame in frames[1:]
+    installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
+    return any(frame.f_code in installed for frame in frames[1:]) or any(
+        type(value) is FrameType and value in frames[:depth]
+        for depth, frame in enumerate(frames[1:], 1)
         for local in frame.f_locals.values()
         for value in (local if type(local) is tuple else (local,))
     )
+
+
+def duplicate(error: BaseException) -> BaseException:
+    """Raising writes to an exception, so each thread gets its own."""
+    try:
+        return copy.copy(error)
+    except Exception as failure:  # Its constructor wants other arguments.
+        raise_if_interrupted(failure)
+        return error

@@ -12,11 +12,11 @@ from typing import Any
 from . import diagnosis, forking
 from .concurrency import clock
 from .connector import Connector
-from .interruptions import raise_if_interrupted
+from .interruptions import duplicate, raise_if_interrupted
 from .liveness import Liveness
 from .options import NEVER
 from .outage import Failure
-from .planner import Planner, duplicate
+from .planner import Planner
 from .slots import CHECKING, CLOSING, OPENING, Slot, State
 
 

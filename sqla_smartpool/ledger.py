@@ -20,13 +20,11 @@ from operator import attrgetter
 from typing import Any
 
 from .errors import PoolClosedError
-from .options import NEVER, Options
+from .options import JOB_LIMIT, NEVER, Options
 from .outage import Failure, Outage
 from .slots import CHECKING, CLOSING, GONE, HELD, IDLE, OPENING, Slot, State, Waiter
 from .stats import Counters, PoolStats
 
-# How long a job may wait for a worker, and how long a close may take.
-JOB_LIMIT = 1.0
 _jitter = random.SystemRandom()
 
 

@@ -13,11 +13,11 @@ from sqlalchemy.util import greenlet_spawn
 
 from . import internals
 from .broker import Broker
-from .concurrency import THREADS, can_await, clock
+from .concurrency import THREADS, clock
 from .errors import PoolClosedError
-from .ledger import JOB_LIMIT
-from .options import NEVER, parse
-from .planner import duplicate
+from .interruptions import duplicate
+from .loops import can_await
+from .options import JOB_LIMIT, NEVER, parse
 from .slots import CLOSING, HELD, OPENING
 from .waiting import timeout_error, wait_until
 
@@ -75,7 +75,7 @@ def resize(broker: Broker, changes: Mapping[str, Any]) -> None:
     ledger = broker.ledger
     if not broker.defer(resize, broker, changes):
         broker.decide(lambda: ledger.configure(dataclasses.replace(ledger.options, **changes)))
-        broker.expect(-NEVER)
+        broker.expect(clock())
         broker.settle()
 
 

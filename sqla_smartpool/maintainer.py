@@ -6,9 +6,10 @@ import logging
 import weakref
 from typing import Protocol
 
-from .concurrency import Daemon, Registry, ThreadSignal, clock, evict_ended_loops
+from .concurrency import Daemon, Registry, ThreadSignal, clock
 from .forking import Process
 from .ledger import Ledger
+from .loops import evict_ended_loops
 from .options import NEVER
 
 _log = logging.getLogger("sqlalchemy.pool.impl.SmartPool")

@@ -13,6 +13,7 @@ from sqlalchemy.util import asbool
 
 Ping = Callable[[Any], Any]
 NEVER = math.inf
+JOB_LIMIT = 1.0  # How long a job may wait for a worker, and how long a close may take.
 _LONGEST_TIME = 1e9
 
 
@@ -159,6 +160,7 @@ class Options:
     @property
     def stuck_after(self) -> float:
         """How long one connect or rollback may last before the pool gives up on it."""
+        # 130 s is about when TCP itself gives up on a connect.
         timeout = 130 if self.pool_timeout == NEVER else self.pool_timeout or 30
         return max(timeout, 2 * self.pool_ping_timeout)
 

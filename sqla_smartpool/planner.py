@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 from itertools import islice
 
-from .interruptions import raise_if_interrupted
+from .interruptions import duplicate
 from .ledger import Ledger
 from .options import NEVER
 from .outage import Failure
@@ -182,12 +181,3 @@ class Planner:
         for waiter in failed:
             ledger.fail(waiter, error if waiter is opened_for else duplicate(error))
         return bool(failed)
-
-
-def duplicate(error: BaseException) -> BaseException:
-    """Raising writes to an exception, so each thread gets its own."""
-    try:
-        return copy.copy(error)
-    except Exception as failure:  # Its constructor wants other arguments.
-        raise_if_interrupted(failure)
-        return error

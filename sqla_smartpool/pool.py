@@ -16,12 +16,14 @@ from sqlalchemy.pool import PoolProxiedConnection
 
 from . import diagnosis, forking, internals, lifecycle
 from .broker import Broker
-from .concurrency import THREADS, Daemon, clock, current_loop
+from .concurrency import THREADS, Daemon, clock
+from .connector import before_connect
 from .drivers import driver_for
 from .errors import PoolTimeoutError
 from .internals import Lease, Record
 from .interruptions import raise_if_interrupted
 from .lineage import Lineage, Observer
+from .loops import current_loop
 from .options import IN_PROCESS_DEFAULTS, NEVER, Options, parse
 from .slots import CLOSING, Slot
 from .stats import PoolStats
@@ -98,6 +100,7 @@ class SmartPool(internals.PoolBase):
                 if self._join_host_group:
                     broker.host = self._join_host_group(broker)
                 if driver.connects_on_worker and not self._lineage.listening:
+                    event.listen(dialect, "do_connect", before_connect)
                     event.listen(dialect, "handle_error", _on_statement_error)
                 self._lineage.listening = True
                 self._broker = broker
@@ -135,7 +138,8 @@ class SmartPool(internals.PoolBase):
             with broker.lock:
                 slot = ledger.take(ticket, home)
             if slot is None or slot.expires_at <= now or broker.liveness.needs_ping(slot, now):
-                slot, ping_saved = find_good_slot(broker, ticket, home, slot, started, now)
+                first = _retrying_since is not None  # It has had its wait already.
+                slot, ping_saved = find_good_slot(broker, ticket, home, slot, started, now, first)
                 now = clock()
             else:
                 ping_saved = broker.liveness.enabled
@@ -208,18 +212,14 @@ class SmartPool(internals.PoolBase):
                     self._reset(broker, lease, record, was_reset, collecting)
             finally:
                 lease.release()
-                detached, record.fairy_ref = record.fairy_ref is None, None
-                if not detached and (
-                    record.finalize_callback or listeners.checkin or listeners.class_checkin
-                ):
-                    record.check_in()
+                record.check_in(listeners)
 
             now = clock()
             if broker.observers and not collecting:  # The collector may be inside their locks.
                 broker.observe("hold", now - slot.taken_at)
             with broker.lock:
-                kept = slot.holder is not ticket or ledger.give_back(slot, now)
-            if not kept:
+                must_close = slot.holder is ticket and not ledger.give_back(slot, now)
+            if must_close:
                 record.close()
                 broker.discard(slot, ticket)
             if broker.deferred or (ledger.waiters and ledger.idle):
@@ -243,7 +243,7 @@ class SmartPool(internals.PoolBase):
                 internals.announce_reset(record, was_reset, usable=usable)
             in_listener = False
             if not usable:
-                record.finalize_callback.clear()
+                record.forget_settings()
                 record.slot.lost = True
                 record.slot.retire("dropped")
             elif style == "commit":
@@ -270,7 +270,7 @@ class SmartPool(internals.PoolBase):
         if broker.defer(self._on_dropped, ticket):
             return
         slot = broker.decide(broker.ledger.held_by, ticket)
-        if slot and slot.record and slot.record.fairy_ref is ticket:
+        if slot and slot.record and slot.record.is_lent_to(ticket):
             lease = Lease(self)
             lease.ticket = ticket
             lease.attach(slot)

@@ -59,6 +59,10 @@ class Slot:
     leak_reported: bool = False
     echo: bool = False  # Whether this checkout is being logged.
 
+    def is_spent(self, now: float) -> bool:
+        """Age alone never stops the first use, or a tiny `pool_recycle` would serve nobody."""
+        return self.expires_at <= now and not (self.fresh and self.reason == "recycled")
+
     def retire(self, reason: str, when: float = -NEVER) -> None:
         """From `when` on, close it rather than lend it. Needs no lock."""
         if when < self.expires_at:

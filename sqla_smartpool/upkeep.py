@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .ledger import JOB_LIMIT
-from .options import NEVER
+from .options import JOB_LIMIT, NEVER
 from .planner import MANY, Planner
 from .slots import CHECKING, CLOSING, HELD, OPENING, Slot
 

@@ -9,9 +9,11 @@ from sqlalchemy import exc
 
 from . import diagnosis
 from .broker import Broker
-from .concurrency import Home, clock
+from .concurrency import clock
+from .interruptions import duplicate
+from .loops import Home
 from .options import NEVER
-from .planner import Hunger, duplicate
+from .planner import Hunger
 from .slots import OPENING, Slot, Waiter
 
 # With less time left than this, a ping would only get a good connection cut.
@@ -19,17 +21,23 @@ _LEAST_PING_TIME = 0.1
 
 
 def find_good_slot(
-    broker: Broker, ticket: object, home: Home, slot: Slot | None, started: float, now: float
+    broker: Broker,
+    ticket: object,
+    home: Home,
+    slot: Slot | None,
+    started: float,
+    now: float,
+    first: bool,
 ) -> tuple[Slot, bool]:
     """Queue, ping and replace, under one deadline. Also says whether a ping was saved."""
     options, liveness = broker.ledger.options, broker.liveness
     timeout = options.pool_timeout or options.stuck_after
     deadline = started + timeout
-    if slot is None:  # A caller that started earlier is back after a listener's rejection.
-        slot = _wait_for_slot(broker, ticket, home, started, deadline, None, first=started < now)
+    if slot is None:
+        slot = _wait_for_slot(broker, ticket, home, started, deadline, None, first=first)
         now = clock()
     while True:
-        if slot.expires_at <= now and not (slot.fresh and slot.reason == "recycled"):
+        if slot.is_spent(now):
             slot.dirty = True
             slot.record.close()
         elif not liveness.needs_ping(slot, now):

@@ -12,6 +12,7 @@ import uvloop
 from sqlalchemy import event
 from sqlalchemy.util import await_only
 
+from sqla_smartpool.loops import evict_ended_loops
 from tests.aio.engines import disposing, fill, on_every_driver, on_network_drivers, use
 from tests.drivers.rig import on
 from tests.support.waiting import aeventually, eventually
@@ -195,3 +196,55 @@ def test_loops_that_are_dropped_unclosed_do_not_pile_up(rig):
 
     gc.collect()
     assert len(loops) <= 3
+
+
+@on(["asyncpg"])
+@pytest.mark.parametrize("background", [True, False], ids=["background", "inline"])
+def test_a_loop_closed_by_another_thread_during_the_first_connect(rig, background):
+    engine = rig.async_engine(pool_timeout=10, pool_background=background)
+    loop, stalled = asyncio.new_event_loop(), []
+
+    def stall_once(*_):
+        if not stalled:
+            stalled.append(True)
+            loop.stop()
+            await_only(loop.create_future())
+
+    event.listen(engine.sync_engine, "connect", stall_once)
+    loop.set_exception_handler(lambda *_: None)
+    caller = loop.create_task(use(rig, engine))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(loop.run_forever).result()
+    loop.close()
+
+    assert not caller.done()
+    assert asyncio.run(asyncio.wait_for(use(rig, engine), 20))
+
+
+@on(["asyncpg"])
+def test_a_waiter_on_a_loop_that_is_closed_gets_no_slot(rig):
+    engine = rig.async_engine(pool_size=1, max_overflow=0, pool_timeout=10, pool_background=False)
+    holding, waiting = asyncio.new_event_loop(), asyncio.new_event_loop()
+    held = holding.run_until_complete(engine.connect().start())
+    waiting.set_exception_handler(lambda *_: None)
+    caller = waiting.create_task(use(rig, engine))
+    waiting.run_until_complete(aeventually(lambda: engine.pool.stats().waiting))
+
+    evict_ended_loops()  # As upkeep may, while the loop is only stopped.
+    waiting.close()
+    evict_ended_loops()
+    holding.run_until_complete(held.close())
+    holding.close()
+
+    assert not caller.done()
+    assert asyncio.run(use(rig, engine))
+
+
+@on(["asyncpg"])
+def test_one_engines_close_listener_cannot_fail_anothers_checkout(rig, caplog):
+    faulty, other = rig.async_engine(), rig.async_engine()
+    event.listen(faulty.sync_engine, "close", lambda *_: 1 / 0)
+    run_then_close(use(rig, faulty))
+
+    assert asyncio.run(use(rig, other))
+    eventually(lambda: "ZeroDivisionError" in caplog.text)

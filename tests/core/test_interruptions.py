@@ -154,6 +154,41 @@ def test_an_interruption_whose_clean_up_fails_comes_out(server, phase):
     assert_full_capacity(pool)
 
 
+def test_an_interruption_that_is_wrapped_twice_comes_out(server, alarm):
+    def wrap(connection, times=2):
+        try:
+            wrap(connection, times - 1) if times > 1 else alarm.send()
+        except Exception as error:
+            raise Error("lost connection") from error
+
+    pool = server.pool(**OPTIONS)
+    server.on_next("reset", wrap)
+    with pytest.raises(TimeLimit):
+        pool.connect().close()
+
+
+def test_a_handler_that_drops_its_arguments_is_still_recognised(server, alarm):
+    def handler(number, frame):
+        del number, frame
+        raise TimeLimit
+
+    signal.signal(signal.SIGUSR1, handler)
+    pool = server.pool(**OPTIONS)
+    server.on_next("reset", lambda _: signal.raise_signal(signal.SIGUSR1))
+    with pytest.raises(TimeLimit):
+        pool.connect().close()
+
+
+def test_a_ping_that_looks_at_its_own_frame_is_no_signal_handler(server):
+    def ping(connection):
+        frame = inspect.currentframe()
+        raise Error(frame.f_code.co_name)
+
+    pool = server.pool(**OPTIONS, pool_ping=ping)
+    [dead] = fill(pool, 1)
+    assert pool.connect().dbapi_connection is not dead
+
+
 def test_clean_up_after_an_interruption_is_not_interrupted_again(server, alarm):
     pool = server.pool(**OPTIONS)
     fill(pool, 1)

@@ -8,6 +8,8 @@ import functools
 import gevent
 import psycopg2.extras
 
+from sqla_smartpool.forking import this_process
+from sqla_smartpool.maintainer import Maintainer
 from tests.faults.harness import (
     Child,
     TimeLimit,
@@ -43,12 +45,19 @@ def share_three_connections():
         with engine.connect() as connection:
             return ask(connection, f"SELECT {token}, pg_sleep(0.001)"), backend(connection)
 
+    def fill_and_outlive_the_parents_maintainer():
+        maintainer.ring()
+        gevent.idle()
+        return fill(engine, 3)
+
+    maintainer = Maintainer.of(this_process())
     tasks = [gevent.spawn(task, token) for token in range(50)]
     tokens, backends = zip(*(task.get() for task in tasks), strict=True)
+    child = Child(fill_and_outlive_the_parents_maintainer)
     return {
         "tokens": tokens,
         "backends": len(set(backends)),
-        "child shares no backend": Child(fill, engine, 3).result().isdisjoint(backends),
+        "child shares no backend": child.result().isdisjoint(backends),
     }
 
 
