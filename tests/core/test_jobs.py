@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from unittest.mock import Mock
 
 import pytest
@@ -147,6 +148,20 @@ def test_each_outage_is_warned_of_once(bench):
     warnings = bench.connector.pool.logger.warning.call_args_list
     assert ["one" in call.args[-1] for call in warnings] == [True, False]
     assert bench.connector.reuse_record.call_count == 3
+
+
+def test_an_error_that_nobody_gets_lets_go_of_the_drivers_socket(bench):
+    sockets = weakref.WeakSet()
+
+    def connect(slot):
+        sockets.add(socket := threading.Event())
+        error = OSError(repr(socket))
+        raise error  # A cycle: this frame holds the error, which holds the frame.
+
+    bench.connector.open = connect
+    bench.run(bench.job(OPENING))
+
+    assert not sockets
 
 
 @pytest.mark.parametrize("when", ["before", "during"])

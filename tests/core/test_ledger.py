@@ -427,6 +427,16 @@ def test_a_ping_clears_suspicion_but_is_not_a_use():
     assert list(ledger.idle) == [old, new]
 
 
+def test_a_pinged_slot_goes_to_a_waiter():
+    ledger = make_ledger()
+    slot = idle(ledger)
+    ledger.start_job(slot, CHECKING, 1)
+    waiter = queue(ledger, 1)
+    ledger.passed(slot, 2)
+
+    assert waiter.slot is slot
+
+
 def test_watchers_hear_of_each_job_that_ends():
     ledger, watcher = make_ledger(), Mock()
     good, bad = opening(ledger), opening(ledger)

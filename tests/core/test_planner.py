@@ -59,6 +59,15 @@ def test_a_waiter_counts_on_a_spare_that_is_opening():
     assert ledger.slots == {spare}
 
 
+def test_the_first_waiter_connects_for_itself_even_with_a_spare_on_its_way():
+    planner, ledger = make_planner(callers_connect=True)
+    planner.open_spare(0)
+    first, second = queue(ledger), queue(ledger)
+    planner.plan(0)
+
+    assert first.slot and not second.slot
+
+
 def test_a_callers_own_connect_is_not_timed_as_a_job():
     planner, ledger = make_planner(callers_connect=True)
     waiter = queue(ledger)
