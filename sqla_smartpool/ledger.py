@@ -257,7 +257,7 @@ class Ledger:
             return
         # The replacement starts opening a little early, so nobody waits for it.
         life = self.options.pool_recycle
-        if life < NEVER and slot.expires_at == NEVER:
+        if slot.expires_at == NEVER:
             slot.expires_at = now + life * _jitter.uniform(0.85, 1)
             slot.renew_at = slot.expires_at - min(0.05 * life, 10)
         slot.born = slot.used_at = now
