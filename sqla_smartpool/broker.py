@@ -170,6 +170,7 @@ class Broker:
         )
         work = functools.partial(self._work, slot, state)
         if self.ledger.background and not needs_no_worker and home.spawn(work):
+            slot.sent = True
             return False
         self.run_here(slot, state)
         return True

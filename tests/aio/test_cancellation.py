@@ -262,3 +262,23 @@ def test_in_a_ping_that_gets_no_answer(trial, relay):
         await trial.expect_no_harm(engine)
 
     trial.loop.run_until_complete(main())
+
+
+@on_network_drivers
+def test_a_crowd_that_gives_up_at_once_starts_no_more_workers_than_there_are_jobs(trial):
+    engine = trial.engine()
+
+    async def main():
+        crowd = [asyncio.create_task(checking_out(engine)()) for _ in range(100)]
+        await asyncio.sleep(0)  # All have queued, and no worker has begun its connect.
+        for task in crowd:
+            task.cancel()
+        workers = set()
+        for _ in range(10):
+            await asyncio.sleep(0)
+            workers |= {task for task in asyncio.all_tasks() if "smartpool" in task.get_name()}
+        assert all(task.cancelled() for task in crowd)
+        assert 0 < len(workers) <= CAP
+        await trial.expect_no_harm(engine)
+
+    trial.loop.run_until_complete(main())
