@@ -168,9 +168,7 @@ class Broker:
         needs_no_worker = state is CLOSING and (
             self.connector.is_finished(slot) or slot.stranded or not home.running
         )
-        work = functools.partial(self._work, slot, state)
-        if self.ledger.background and not needs_no_worker and home.spawn(work):
-            slot.sent = True
+        if self.ledger.background and not needs_no_worker and home.spawn(self._work, slot, state):
             return False
         self.run_here(slot, state)
         return True

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextvars import Context
 from typing import Any, ClassVar, Generic, TypeVar
 
-from .options import NEVER
+from .options import JOB_LIMIT, NEVER
 
 T = TypeVar("T")
 
@@ -67,23 +67,50 @@ class _Thread(threading.Thread):
             super()._delete()  # type: ignore[misc]
 
 
+class Launches:
+    """Threads that have not begun to run. At exit, one can crash 3.11.2 (gh-108987)."""
+
+    def __init__(self) -> None:
+        self.pending: dict[object, int] = {}  # With the pid that asked.
+        self.exiting_pid = 0
+
+    def finish(self) -> None:
+        """Wait for those under way, and allow no more."""
+        self.exiting_pid = pid = os.getpid()
+        give_up = clock() + JOB_LIMIT
+        while pid in self.pending.copy().values() and clock() < give_up:
+            time.sleep(0.0005)
+
+
+launches = Launches()
+
+
 def start_thread(work: Callable[[], None], name: str) -> bool:
     """Run `work` on a daemon thread. False if none can start, as at interpreter shutdown."""
+    token = object()
 
     # Thread.start() blocks, and is not safe in a collector callback or under a signal handler.
     def launch() -> None:
         try:
             _Thread(target=Context().run, args=(work,), name=name, daemon=True).start()
         except RuntimeError:
+            launches.pending.pop(token, None)
             work()
+        finally:
+            launches.pending.pop(token, None)
 
     if sys.is_finalizing():
         return False
     try:
+        launches.pending[token] = pid = os.getpid()  # First, so that `finish` can't miss it.
+        if launches.exiting_pid == pid:
+            raise RuntimeError("can't create a thread at exit")  # As Python 3.12 does.
         _thread.start_new_thread(launch, ())
-    except RuntimeError as error:
-        if error.__traceback__ and error.__traceback__.tb_next:
-            raise  # From a signal handler.
+    except BaseException as error:
+        launches.pending.pop(token, None)
+        from_a_signal_handler = error.__traceback__ and error.__traceback__.tb_next
+        if from_a_signal_handler or not isinstance(error, RuntimeError):
+            raise
         return False
     return True
 
@@ -97,8 +124,8 @@ class Threads:
     def signal(self) -> ThreadSignal:
         return ThreadSignal()
 
-    def spawn(self, work: Callable[[], None]) -> bool:
-        return start_thread(work, "smartpool-worker")
+    def spawn(self, work: Callable[..., None], *args: Any) -> bool:
+        return start_thread(functools.partial(work, *args), "smartpool-worker")
 
     def caller(self) -> int:
         return threading.get_ident()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from . import loops
-from .concurrency import Registry, clock
+from .concurrency import Registry, clock, launches
 from .internals import Record
 
 _FORK_PATIENCE = 1.0
@@ -140,6 +140,7 @@ def _at_exit() -> None:
     for home in [*loops.homes.values(), *_inherited]:
         if isinstance(home, loops.EventLoop):
             home.unhook()
+    launches.finish()
     _wait_for_workers(_EXIT_PATIENCE)
 
 

@@ -226,7 +226,6 @@ class Ledger:
         if slot.state is IDLE:
             self.idle.remove(slot)
         slot.holder = None
-        slot.sent = False
         slot.deadline = now + JOB_LIMIT
         slot.state = state
         self.slots.add(slot)  # A connect that was given up on can still end with a connection.
@@ -340,7 +339,7 @@ class Ledger:
         self._sort_idle(self.slots)
         self.slots = {slot for slot in self.slots if slot.state is not GONE}
         self.working = {slot for slot in self.slots if slot.state not in (IDLE, HELD)}
-        self.jobs = [slot for slot in self.working if slot.holder is None and not slot.sent]
+        self.jobs = [slot for slot in self.working if slot.holder is None]
         for slot in self.idle:
             slot.holder = None
         for slot in self.slots - self.working:

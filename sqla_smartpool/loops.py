@@ -114,6 +114,7 @@ class EventLoop:
         self.loop = loop
         self.tenants: Registry[Tenant] = Registry()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._requested: set[tuple[Any, ...]] = set()  # Spawned, and with no task yet.
         # A loop finishes its async generators as it shuts down: a hook that needs no task.
         self._hook = self._until_shutdown()
         with contextlib.suppress(StopIteration):
@@ -148,19 +149,33 @@ class EventLoop:
         if (task := caller and caller()) in self._tasks:
             self.call(task.cancel)
 
-    def spawn(self, work: Callable[[], None]) -> bool:
-        """Run `work` in a task that no caller's cancellation reaches."""
-        return self.call(functools.partial(self._create_task, work))
+    def spawn(self, work: Callable[..., None], *args: Any) -> bool:
+        """Run `work` in a task that no caller's cancellation reaches.
+
+        Equal requests within one turn of the loop share a task. Each checkout that gives up
+        offers the unclaimed jobs again, and thousands can give up in one turn.
+        """
+        request = (work, *args)
+        if request in self._requested:
+            return not self.closed
+        try:
+            self._requested.add(request)
+            return self.call(functools.partial(self._create_task, request))
+        except BaseException:
+            self._requested.discard(request)
+            raise
 
     def call(self, work: Callable[[], Any]) -> bool:
         if not self.closed:
             self.loop.call_soon_threadsafe(work, context=Context())
         return not self.closed
 
-    def _create_task(self, work: Callable[[], None]) -> None:
+    def _create_task(self, request: tuple[Any, ...]) -> None:
+        self._requested.discard(request)
+
         async def run() -> None:
             await asyncio.sleep(0)
-            await greenlet_spawn(work)
+            await greenlet_spawn(*request)
 
         coroutine = run()
         coroutine.send(None)  # Started, it can't warn that a stopped loop never awaited it.

@@ -200,7 +200,7 @@ class SmartPool(internals.PoolBase):
         if slot.returning:
             return
         if collecting and not broker.is_async and Daemon.is_current():  # It must never block.
-            THREADS.spawn(lambda: self._check_in(lease, was_reset, True))
+            THREADS.spawn(self._check_in, lease, was_reset, True)
             return
         ledger, listeners, record = broker.ledger, broker.listeners, slot.record
         try:

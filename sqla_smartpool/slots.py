@@ -45,7 +45,6 @@ class Slot:
     excused: bool = False  # Its ping was given that later deadline.
     due: float = -NEVER  # Until when waiters can count on the job in progress.
 
-    sent: bool = False  # A worker is on its way to the job, so `repair` needn't offer it again.
     fresh: bool = False  # Came straight from its connect, so there is nothing to check.
     dirty: bool = False  # Its holder has touched it, so it can't go back as it is.
     returning: bool = False  # Its return has begun, so a second `close()` does nothing.

@@ -264,8 +264,30 @@ def test_in_a_ping_that_gets_no_answer(trial, relay):
     trial.loop.run_until_complete(main())
 
 
+def pool_workers():
+    return {task for task in asyncio.all_tasks() if task.get_name() == "smartpool-worker"}
+
+
 @on_network_drivers
-def test_a_crowd_that_gives_up_at_once_starts_no_more_workers_than_there_are_jobs(trial):
+def test_with_its_worker_before_that_has_begun(trial, monkeypatch):
+    monkeypatch.setattr("sqla_smartpool.ledger.JOB_LIMIT", 600)  # Upkeep must not be needed.
+    engine = trial.engine()
+
+    async def main():
+        task, cancel = trial.start(checking_out(engine))
+        while not pool_workers():
+            await asyncio.sleep(0)
+        for worker in pool_workers():
+            worker.cancel()
+        cancel()
+        await asyncio.wait([task])
+        await trial.expect_no_harm(engine)
+
+    trial.loop.run_until_complete(main())
+
+
+@on_network_drivers
+def test_a_crowd_that_gives_up_at_once_does_not_start_a_crowd_of_workers(trial):
     engine = trial.engine()
 
     async def main():
@@ -276,9 +298,9 @@ def test_a_crowd_that_gives_up_at_once_starts_no_more_workers_than_there_are_job
         workers = set()
         for _ in range(10):
             await asyncio.sleep(0)
-            workers |= {task for task in asyncio.all_tasks() if "smartpool" in task.get_name()}
+            workers |= pool_workers()
         assert all(task.cancelled() for task in crowd)
-        assert 0 < len(workers) <= CAP
+        assert 0 < len(workers) <= 2 * CAP  # Each job is offered once more.
         await trial.expect_no_harm(engine)
 
     trial.loop.run_until_complete(main())

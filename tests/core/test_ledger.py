@@ -523,18 +523,6 @@ def test_repair_finishes_a_removal_and_offers_again_only_unclaimed_jobs():
     assert ledger.jobs == [unclaimed]
 
 
-def test_repair_offers_a_job_again_only_if_no_worker_was_sent_for_it():
-    ledger = make_ledger()
-    slot = ledger.add(HOME, 0)
-    slot.sent = True
-    ledger.repair()
-    assert ledger.jobs == []
-
-    ledger.discard(slot, "closed", 0)
-    ledger.repair()
-    assert ledger.jobs == [slot]
-
-
 def test_repair_undoes_half_a_take():
     ledger = make_ledger()
     slot, ticket = idle(ledger), object()

@@ -14,3 +14,7 @@ def test_pool_leaves_no_thread_descriptor_or_connection(slow_link):
     nothing = {"threads": 0, "descriptors": 0, "connections": 0}
     assert seen["leftovers"] == dict.fromkeys(["unused", "disposed", "closed", "dropped"], nothing)
     assert seen["pools alive"] == 0
+
+
+def test_no_thread_begins_after_the_exit_handlers(slow_link):
+    assert slow_link.run("slow_threads") == {"begun": 1, "another": False}
