@@ -151,5 +151,5 @@ def _show(report: dict[str, Any], *, temporary: bool) -> None:
         ratio = pools["SmartPool"]["tasks_per_second"] / pools["QueuePool"]["tasks_per_second"]
         out.print(f"SmartPool ran at {ratio:.2f}x the rate of QueuePool.", style="bold")
     if temporary:
-        out.print("SQLite connects and pings almost for free. For figures from your own server:")
-        out.print("  smartpool bench postgresql://user:password@host/database")
+        out.print("SQLite connects and pings almost for free. For your own server, add its URL:")
+        out.print("  postgresql://user:password@host/database")

@@ -135,7 +135,7 @@ def _check_capacity(report: Report, options: Options, budget: int, *, always_res
     if not fits:
         report.problems.append(
             f"The pools can open {report.worst_case or 'any number of'} connections, and the "
-            f"server has room for {report.free}. The arguments below open at most {budget}."
+            f"server has room for {report.free}. The arguments below stay within {budget}."
         )
     if always_resize or not fits:
         report.arguments |= sizing.share_out(options, report.processes, budget)
