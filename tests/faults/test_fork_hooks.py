@@ -13,6 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from sqla_smartpool import forking, loops
+from sqla_smartpool.concurrency import Launches
 from tests.faults.harness import FORKS, PATIENCE, Child, in_thread
 from tests.support.waiting import eventually
 
@@ -48,6 +49,7 @@ def process(monkeypatch):
     monkeypatch.setattr(forking, "this_process", unless_left_over)
     monkeypatch.setattr(forking, "_process", forking.Process())
     monkeypatch.setattr(forking, "_inherited", [])
+    monkeypatch.setattr(forking, "launches", Launches())  # An exit bars new threads for good.
     monkeypatch.setattr(loops, "homes", {})
     return forking.this_process()
 
