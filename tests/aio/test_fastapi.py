@@ -30,6 +30,7 @@ class Shop:
 
     def __init__(self, engine):
         self.gate = asyncio.Semaphore(0)
+        self.reached_gate = 0
         self.outcomes = {}
         self.app = FastAPI()
 
@@ -56,6 +57,7 @@ class Shop:
         await session.connection()  # A failed checkout is not excused: it becomes a 500.
         try:
             await session.execute(text("INSERT INTO orders VALUES (:number)"), {"number": number})
+            self.reached_gate += 1
             await self.gate.acquire()
             await session.commit()
         except exc.DBAPIError:
@@ -108,7 +110,8 @@ def test_only_transactions_in_flight_fail(own_postgres, driver, caplog):
         shop, stats = Shop(engine), engine.pool.stats
         async with disposing(engine), serving(shop.app) as port:
             clients = {n: asyncio.create_task(post(port, n)) for n in range(REQUESTS)}
-            await aeventually(lambda: (stats().in_use, stats().waiting) == (CAP, REQUESTS - CAP))
+            # A hang-up in mid-statement sends a cancel request, which the relay would count.
+            await aeventually(lambda: (shop.reached_gate, stats().waiting) == (CAP, REQUESTS - CAP))
             for number in IMPATIENT:
                 clients.pop(number).cancel()
             await aeventually(lambda: len(shop.outcomes) == len(IMPATIENT))

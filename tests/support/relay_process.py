@@ -68,11 +68,9 @@ class ClientEnd(End):
         self.flow.awaits_answer = True
         self.flow.server.send(data)
 
-    def has_hung_up(self):
-        """Asks the kernel: asyncio can report the client's next flow before the end of this one."""
-        poller = select.poll()
-        poller.register(self.transport.get_extra_info("socket"), getattr(select, "POLLRDHUP", 0))
-        return bool(poller.poll(0))
+    def eof_received(self):
+        # connection_lost comes a turn later, when the client's next flow may have been counted.
+        self.flow.relay.open.discard(self.flow)
 
     def connection_lost(self, exc):
         self.flow.relay.open.discard(self.flow)
@@ -139,10 +137,9 @@ class Relay:
         self.round_trips = self.accepted = self.peak_flows = 0
 
     def admit(self, flow):
-        others = sum(not other.client.has_hung_up() for other in self.open)
-        self.peak_flows = max(self.peak_flows, others + 1)
         self.open.add(flow)
         self.accepted += 1
+        self.peak_flows = max(self.peak_flows, len(self.open))
         if self.silence_new:
             self.silenced.add(flow)
             flow.silence()
