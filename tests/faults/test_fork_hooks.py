@@ -8,18 +8,26 @@ import textwrap
 import threading
 import weakref
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 
 from sqla_smartpool import forking, loops
 from sqla_smartpool.concurrency import Launches
-from tests.faults.harness import FORKS, PATIENCE, Child, in_thread
+from tests.faults.harness import PATIENCE, Child, in_thread
 from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is multi-threaded, use of fork")
-each_fork = pytest.mark.parametrize("fork", FORKS.values(), ids=FORKS)
 ANOTHER_THREAD = -1
+
+
+def fork_unnoticed():
+    """Skips only our hook. A bare C fork hangs its child if a pytest thread wants the GIL."""
+    with patch.object(forking, "_succeed"):
+        return os.fork()
+
+
+each_fork = pytest.mark.parametrize("fork", [os.fork, fork_unnoticed])
 
 
 class Time:
