@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from sqlalchemy.pool import Pool
 
-from . import diagnosis, forking, internals
+from . import diagnosis, forking, internals, sqlite
 from .concurrency import THREADS, clock
 from .connector import Connector
 from .drivers import Driver
@@ -302,6 +302,14 @@ class Broker:
         for slot in self.ledger.slots:
             if slot.record is not None:
                 forking.disown(slot.record)
+                quiet = slot.state is IDLE or slot.caller == THREADS.caller()
+                raw = slot.record.live
+                raw = (
+                    raw.driver_connection._connection
+                    if self.is_async and slot.record.files
+                    else raw
+                )
+                sqlite.inherit(slot.record.files, raw if quiet else None)
         self.ledger.home = None
         self.ledger.waiters.clear()
 

@@ -11,7 +11,7 @@ from sqlalchemy import exc
 from sqlalchemy.engine import Dialect
 from sqlalchemy.pool import Pool
 
-from . import internals
+from . import internals, sqlite
 from .concurrency import clock
 from .drivers import Driver
 from .internals import Record
@@ -33,6 +33,7 @@ class Connector:
         self.dialect = dialect = internals.dialect_of(pool)
         self.driver_error: Any = getattr(getattr(dialect, "dbapi", None), "Error", ())
         self.rollback_limit = options.stuck_after if driver.rolls_back_at_once else NEVER
+        self.is_sqlite = getattr(dialect, "name", None) == "sqlite"
         self._connect_limit = math.ceil(options.stuck_after)
         self._sees_off = options.pool_background and not driver.in_process
         self._unused_records: list[Record] = []
@@ -46,7 +47,12 @@ class Connector:
             record = Record(self.pool, self)
         record.slot, slot.record = slot, record
         try:
+            if self.is_sqlite:
+                sqlite.close_inherited()
             record.open()
+            if self.is_sqlite:
+                record.files = sqlite.files_of(record.live)
+                record.read_only = sqlite.forbid_unsafe_writes(record.files, record.live)
         except BaseException:
             if record.socket and not record.socket.is_open():  # The server went, under a listener.
                 record.adopted = False

@@ -215,6 +215,8 @@ class Record(_ConnectionRecord):
         self.cancel_key: Any = None
         self.adopted = False
         self.invalidated = False
+        self.files: dict[str, Any] = {}
+        self.read_only = False
 
     def open(self) -> None:
         """Connect, and run the `connect` listeners."""

@@ -14,7 +14,7 @@ from sqlalchemy import event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from . import diagnosis, forking, internals, lifecycle
+from . import diagnosis, forking, internals, lifecycle, sqlite
 from .broker import Broker
 from .concurrency import THREADS, Daemon, clock
 from .connector import before_connect
@@ -101,6 +101,8 @@ class SmartPool(internals.PoolBase):
                     broker.host = self._join_host_group(broker)
                 if driver.connects_on_worker and not self._lineage.listening:
                     event.listen(dialect, "do_connect", before_connect)
+                    event.listen(dialect, "handle_error", _on_statement_error)
+                elif broker.connector.is_sqlite and not self._lineage.listening:
                     event.listen(dialect, "handle_error", _on_statement_error)
                 self._lineage.listening = True
                 self._broker = broker
@@ -288,6 +290,8 @@ class SmartPool(internals.PoolBase):
 
     def _on_error(self, slot: Slot, error: BaseException) -> None:
         broker = self._current_broker()
+        if slot.record.read_only and "readonly database" in str(error):
+            raise sqlite.explain_refused_write()
         if broker.connector.driver.is_read_only_server(error) and not broker.is_deciding():
             broker.decide(broker.failover.refused_write, slot, clock())
             broker.settle()

@@ -35,9 +35,9 @@ def wait_readable(fd: int, seconds: float) -> bool:
         return bool(selector.select(seconds))
 
 
-def _identity(fd: int) -> tuple[int, int] | None:
+def file_identity(file: int | str) -> tuple[int, int] | None:
     try:
-        status = os.fstat(fd)
+        status = os.stat(file)
     except OSError as error:  # Closed, or on Windows.
         raise_if_interrupted(error)
         return None
@@ -52,16 +52,16 @@ class Socket:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self.readable = poller(fd)
-        self._identity = _identity(fd)
+        self._identity = file_identity(fd)
 
     def is_open(self) -> bool:
-        return _identity(self.fd) == self._identity
+        return file_identity(self.fd) == self._identity
 
     def twin(self) -> socket.socket | None:
         """A second handle, for a connection that is ending: it may make both non-blocking."""
         try:
             copy = socket.dup(self.fd)
-            if _identity(copy) == self._identity:
+            if file_identity(copy) == self._identity:
                 return socket.socket(fileno=copy)
             socket.close(copy)
         except OSError as error:
