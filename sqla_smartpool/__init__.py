@@ -1,8 +1,13 @@
 """A fast, fair and fork-safe connection pool for SQLAlchemy."""
 
-from .errors import HostLimitError, InheritedConnectionError, PoolClosedError, PoolTimeoutError
-from .pool import SmartPool
-from .stats import PoolStats
+from sqla_smartpool.errors import (
+    HostLimitError,
+    InheritedConnectionError,
+    PoolClosedError,
+    PoolTimeoutError,
+)
+from sqla_smartpool.pool import SmartPool
+from sqla_smartpool.stats import PoolStats
 
 __all__ = [
     "HostLimitError",

@@ -8,8 +8,8 @@ from sqlalchemy.engine import URL, CreateEnginePlugin
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.pool import SingletonThreadPool, StaticPool
 
-from .options import DECLARED, ENGINE_NAMES
-from .pool import SmartPool
+from sqla_smartpool.options import DECLARED, ENGINE_NAMES
+from sqla_smartpool.pool import SmartPool
 
 _CONSTRUCTOR_NAMES = {option: name for name, option in ENGINE_NAMES.items()}
 

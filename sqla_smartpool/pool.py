@@ -14,20 +14,23 @@ from sqlalchemy import event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from . import diagnosis, forking, internals, lifecycle, sqlite
-from .broker import Broker
-from .concurrency import THREADS, Daemon, clock
-from .connector import before_connect
-from .drivers import driver_for
-from .errors import PoolTimeoutError
-from .internals import Lease, Record
-from .interruptions import raise_if_interrupted
-from .lineage import Lineage, Observer
-from .loops import current_loop
-from .options import IN_PROCESS_DEFAULTS, NEVER, Options, parse
-from .slots import CLOSING, Slot
-from .stats import PoolStats
-from .waiting import find_good_slot
+from sqla_smartpool.core.slot import CLOSING, Slot
+from sqla_smartpool.drivers import driver_for
+from sqla_smartpool.drivers import sqlite_fork as sqlite
+from sqla_smartpool.errors import PoolTimeoutError
+from sqla_smartpool.manager import diagnosis, lifecycle
+from sqla_smartpool.manager.connector import before_connect
+from sqla_smartpool.manager.engine_state import Lineage, Observer
+from sqla_smartpool.manager.manager import Broker
+from sqla_smartpool.manager.waiting import find_good_slot
+from sqla_smartpool.options import IN_PROCESS_DEFAULTS, NEVER, Options, parse
+from sqla_smartpool.runtime import process as forking
+from sqla_smartpool.runtime.interrupts import raise_if_interrupted
+from sqla_smartpool.runtime.loops import current_loop
+from sqla_smartpool.runtime.threads import THREADS, Daemon, clock
+from sqla_smartpool.sqla import compat as internals
+from sqla_smartpool.sqla.compat import Lease, Record
+from sqla_smartpool.stats import PoolStats
 
 _UNSET: Any = object()
 
@@ -79,7 +82,7 @@ class SmartPool(internals.PoolBase):
             raise exc.ArgumentError("pool_ping accepts an async function only on an async engine")
         self._join_host_group = None
         if options.pool_host_limit:
-            from .host_limit import prepare  # Most pools never need it.
+            from sqla_smartpool.hostlimit.agent import prepare  # Most pools never need it.
 
             address = driver_for(dialect).address
             self._join_host_group = prepare(options, internals.connect_params(creator), address)

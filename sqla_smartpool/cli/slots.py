@@ -9,7 +9,7 @@ from sqla_smartpool import options
 from sqla_smartpool.cli import terminal
 from sqla_smartpool.cli.outcome import CommandError, Exit, one_line
 from sqla_smartpool.errors import HostLimitError
-from sqla_smartpool.host_file import Group, survey
+from sqla_smartpool.hostlimit.lockfile import Group, survey
 
 SUMMARY = "show the limit, holders and waiters of each pool_host_limit group"
 USAGE = "[options]"

@@ -1,1 +1,1 @@
-"""One set of behaviours, run on every driver, under threads and under asyncio."""
+"""The pool faces each real driver and its server, beside QueuePool where they must agree."""

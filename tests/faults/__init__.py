@@ -1,1 +1,1 @@
-"""Forks, outages, signals and exits, on real Postgres."""
+"""The pool faces forks, signals, exits and a Postgres or network that fails."""

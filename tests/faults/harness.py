@@ -12,7 +12,7 @@ import traceback
 from concurrent.futures import Future
 
 from sqla_smartpool import PoolTimeoutError
-from sqla_smartpool.sockets import wait_readable
+from sqla_smartpool.runtime.sockets import wait_readable
 from tests.support.waiting import eventually
 
 PATIENCE = 30

@@ -12,8 +12,9 @@ from unittest.mock import Mock, patch
 
 import pytest
 
-from sqla_smartpool import forking, loops
-from sqla_smartpool.concurrency import Launches
+from sqla_smartpool.runtime import loops
+from sqla_smartpool.runtime import process as forking
+from sqla_smartpool.runtime.threads import Launches
 from tests.faults.harness import PATIENCE, Child, in_thread
 from tests.support.waiting import eventually
 
@@ -247,7 +248,7 @@ def test_a_real_exit_runs_the_hook():
     program = """
         import atexit
         atexit.register(lambda: print(forking.this_process().exiting))
-        from sqla_smartpool import forking
+        from sqla_smartpool.runtime import process as forking
     """
     output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], text=True)
 

@@ -1,0 +1,1 @@
+"""The pool faces other processes: a full server, a host limit or PgBouncer."""

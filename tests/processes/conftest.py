@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from sqla_smartpool import SmartPool
-from sqla_smartpool.host_file import survey
+from sqla_smartpool.hostlimit.lockfile import survey
 from tests.processes.peer import Peer
 from tests.support.postgres import Postgres
 from tests.support.waiting import eventually

@@ -11,7 +11,8 @@ import threading
 import pytest
 from sqlalchemy import create_engine, exc
 
-from sqla_smartpool import HostLimitError, PoolTimeoutError, SmartPool, host_file
+from sqla_smartpool import HostLimitError, PoolTimeoutError, SmartPool
+from sqla_smartpool.hostlimit import lockfile as host_file
 from tests.support.waiting import eventually
 
 

@@ -4,7 +4,7 @@ import pytest
 from fastapi.testclient import TestClient
 
 from sqla_smartpool import SmartPool
-from tests.hosts.recipes import recipe
+from tests.frameworks.recipes import recipe
 from tests.support.waiting import eventually
 
 

@@ -18,7 +18,7 @@ def start_slowly(launch, arguments, start=_thread.start_new_thread):
     start(lambda: (time.sleep(0.1), launch()), arguments)
 
 
-from sqla_smartpool import concurrency  # noqa: E402
+from sqla_smartpool.runtime import threads as concurrency  # noqa: E402
 
 concurrency.JOB_LIMIT = 600
 _thread.start_new_thread = start_slowly

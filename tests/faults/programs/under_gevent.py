@@ -8,8 +8,8 @@ import functools
 import gevent
 import psycopg2.extras
 
-from sqla_smartpool.forking import this_process
-from sqla_smartpool.maintainer import Maintainer
+from sqla_smartpool.runtime.process import this_process
+from sqla_smartpool.runtime.timer import Maintainer
 from tests.faults.harness import (
     Child,
     TimeLimit,

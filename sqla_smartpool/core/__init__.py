@@ -1,0 +1,1 @@
+"""Decisions about slots. No I/O, lock, clock or SQLAlchemy."""

@@ -1,0 +1,1 @@
+"""One cap for all of a host's processes. Imported only by a pool that has one."""

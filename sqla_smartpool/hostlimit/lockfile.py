@@ -1,0 +1,256 @@
+"""The lock file that a host group shares. The kernel frees a dead process's locks.
+
+A process in the group has a seat: a locked record in the file, saying what it holds and since
+when it has waited, and a named pipe that others ring to wake it. A slot is one locked byte past
+the records. These are POSIX record locks, which a forked child doesn't inherit. They belong to
+the process and end when it closes any descriptor of the file, so a process opens it only once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import struct
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from sqla_smartpool.errors import HostLimitError
+from sqla_smartpool.runtime.process import this_process
+
+_RECORD = struct.Struct("<IIIIdd")
+_BIRTH = struct.Struct("<d")  # In place of record 0: the latest that an older file was deleted.
+_SLOTS_AT = 1 << 30
+_LONGEST_HEARTBEAT = 2.0
+_SUFFIX = ".lock"
+
+
+class Seat(NamedTuple):
+    number: int
+    pid: int
+    limit: int
+    held: int
+    alert: bool  # It already knows that somebody waits.
+    waiting_since: float  # 0 if it doesn't wait.
+    awake_until: float  # Past this, it has been stopped, and the queue passes it by.
+
+
+class OpenFiles(dict[Path, "HostFile"]):
+    """The lock files that this process is seated in."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()  # Held for every use of a HostFile.
+
+    @staticmethod
+    def here() -> OpenFiles:
+        files: OpenFiles = this_process().services.setdefault(OpenFiles, OpenFiles())
+        return files
+
+
+def default_directory() -> Path:
+    # Not the temporary directory: processes with different TMPDIRs would split the cap.
+    return Path("/tmp").resolve() / f"sqla-smartpool-{os.getuid()}"
+
+
+def lock_path(directory: str | None, group: str) -> Path:
+    folder = Path(directory).resolve() if directory else default_directory()
+    return folder / f"{quote(group, safe=':,')}{_SUFFIX}"
+
+
+def _check_private(directory: Path) -> None:
+    if directory == default_directory():
+        status = directory.lstat()
+        ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
+        if not ours or status.st_mode & 0o077:
+            raise PermissionError(f"{directory} is not a directory private to this user")
+
+
+def _open(path: Path, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+
+
+class HostFile:
+    def __init__(self, path: Path, *, create: bool) -> None:
+        self.path = path
+        self.seat: int | None = None
+        self.slots: list[int] = []
+        self.bell: int | None = None
+        self.born = 0.0
+        self._fd = _open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY)
+
+    @classmethod
+    def join(cls, path: Path) -> HostFile:
+        """Make the file and its directory if need be, and take a seat."""
+        directory = path.parent
+        mode = 0o700 if directory == default_directory() else 0o777
+        directory.mkdir(mode, parents=True, exist_ok=True)
+        _check_private(directory)
+        last_change = directory.stat().st_mtime
+        file = cls(path, create=True)
+        try:
+            if os.fstat(file._fd).st_size < _BIRTH.size:
+                os.pwrite(file._fd, _BIRTH.pack(min(last_change, time.time())), 0)
+            (file.born,) = _BIRTH.unpack(os.pread(file._fd, _BIRTH.size, 0))
+            file._share(file._fd)
+            file._sit_down()
+        except BaseException:
+            file.close()
+            raise
+        return file
+
+    def _lock(self, command: int, offset: int) -> bool:
+        os.lseek(self._fd, offset, os.SEEK_SET)
+        try:
+            os.lockf(self._fd, command, 1)
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def was_deleted(self) -> bool:
+        try:
+            return not os.path.samestat(os.fstat(self._fd), self.path.stat())
+        except OSError:
+            return True
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            if self.seat is not None and not self.was_deleted():
+                os.pwrite(self._fd, bytes(_RECORD.size), self.seat * _RECORD.size)
+                self._bell_path(self.seat).unlink()
+        os.close(self._fd)
+        if self.bell is not None:
+            os.close(self.bell)
+
+    # Seats
+
+    def seats(self) -> list[Seat]:
+        """Every written record. Those of killed processes remain: ask `is_alive`."""
+        size = os.fstat(self._fd).st_size // _RECORD.size * _RECORD.size
+        records = enumerate(_RECORD.iter_unpack(os.pread(self._fd, size, 0)))
+        return [Seat(number, *record) for number, record in records if number and record[0]]
+
+    def others(self) -> list[Seat]:
+        return [seat for seat in self.seats() if seat.number != self.seat]
+
+    def is_alive(self, seat: Seat) -> bool:
+        return seat.number == self.seat or not self._lock(os.F_TEST, seat.number * _RECORD.size)
+
+    def queue(self, seats: list[Seat], now: float) -> list[Seat]:
+        """Those that wait and aren't stopped, longest first. The first is known to be alive."""
+        queue = sorted(
+            (s for s in seats if s.waiting_since and 0 < s.awake_until - now < _LONGEST_HEARTBEAT),
+            key=lambda seat: seat.waiting_since,
+        )
+        while queue and not self.is_alive(queue[0]):
+            del queue[0]
+        return queue
+
+    def _sit_down(self) -> None:
+        taken = {seat.number for seat in self.seats() if self.is_alive(seat)}
+        number = 1
+        while number in taken or not self._lock(os.F_TLOCK, number * _RECORD.size):
+            number += 1
+        self.seat = number
+        with contextlib.suppress(FileExistsError):  # A killed process left it, and it will do.
+            os.mkfifo(self._bell_path(number))
+        self.bell = _open(self._bell_path(number), os.O_RDWR)
+        if not stat.S_ISFIFO(os.fstat(self.bell).st_mode):
+            raise FileExistsError(f"{self._bell_path(number)} is not a named pipe")
+        self._share(self.bell)
+
+    def _share(self, fd: int) -> None:
+        """Whoever may write to the directory may use its files, whatever our umask."""
+        status = os.fstat(fd)
+        if status.st_uid == os.geteuid() and status.st_nlink == 1:
+            writers = self.path.parent.stat().st_mode & 0o222
+            os.fchmod(fd, status.st_mode & 0o644 | writers | writers << 1)
+
+    def publish(self, limit: int, alert: bool, waiting_since: float, awake_until: float) -> None:
+        assert self.seat is not None
+        held = len(self.slots)
+        record = _RECORD.pack(os.getpid(), limit, held, alert, waiting_since, awake_until)
+        os.pwrite(self._fd, record, self.seat * _RECORD.size)
+
+    def _bell_path(self, number: int) -> Path:
+        return self.path.with_suffix(f".{number}.bell")
+
+    def ring(self, number: int | None) -> None:
+        """Only a short cut: a process that misses it looks again soon."""
+        if number is not None:
+            with contextlib.suppress(OSError):
+                bell = _open(self._bell_path(number), os.O_RDWR)
+                try:
+                    os.write(bell, b"!")
+                finally:
+                    os.close(bell)
+
+    # Slots
+
+    def _not_ours(self, limit: int) -> Iterator[int]:
+        return (_SLOTS_AT + n for n in range(limit) if _SLOTS_AT + n not in self.slots)
+
+    def take_slot(self, limit: int, largest_limit: int) -> bool:
+        """Processes with a larger limit may hold slots past `limit`, and those count too."""
+        slot = next((at for at in self._not_ours(limit) if self._lock(os.F_TLOCK, at)), None)
+        if slot is None:
+            return False
+        self.slots.append(slot)
+        if largest_limit > limit:  # Counted after locking, or two could both see room for one.
+            free = sum(self._lock(os.F_TEST, at) for at in self._not_ours(largest_limit))
+            if largest_limit - free > limit:
+                self.release_slot()
+                return False
+        return True
+
+    def release_slot(self) -> None:
+        self.slots.sort()
+        self._lock(os.F_ULOCK, self.slots.pop())
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    limit: int | None  # None when no process is in it.
+    holders: dict[int, int]  # Slots held, by pid.
+    waiters: dict[int, float]  # Seconds waited, by pid, in queue order.
+
+
+def survey(directory: str | None) -> list[Group]:
+    """The groups in a directory. It changes nothing."""
+    folder, files = lock_path(directory, "").parent, OpenFiles.here()
+    if directory is None and not folder.exists():
+        return []
+    try:
+        _check_private(folder)
+        with files.mutex:
+            paths = sorted(path for path in folder.iterdir() if path.name.endswith(_SUFFIX))
+            return [_survey_file(path, files.get(path)) for path in paths]
+    except OSError as error:
+        raise HostLimitError(f"Can't read the host groups in {folder}: {error}") from error
+
+
+def _survey_file(path: Path, seated: HostFile | None) -> Group:
+    file, now = seated or HostFile(path, create=False), time.time()
+    try:
+        seats = [seat for seat in file.seats() if file.is_alive(seat)]
+        holders: Counter[int] = Counter()  # Processes in different containers can share a pid.
+        waiters: dict[int, float] = {}
+        for seat in seats:
+            holders[seat.pid] += seat.held
+        for seat in file.queue(seats, now):
+            waiters.setdefault(seat.pid, now - seat.waiting_since)
+        return Group(
+            name=unquote(path.name.removesuffix(_SUFFIX)),
+            limit=min((seat.limit for seat in seats), default=None),
+            holders=dict(+holders),
+            waiters=waiters,
+        )
+    finally:
+        if not seated:
+            file.close()

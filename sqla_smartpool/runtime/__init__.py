@@ -1,0 +1,1 @@
+"""Threads, event loops, sockets and processes. Knows nothing of slots."""

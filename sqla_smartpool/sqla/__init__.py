@@ -1,0 +1,1 @@
+"""The only users of SQLAlchemy's private names."""

@@ -1,1 +1,0 @@
-"""What only asyncio has: cancellation, and event loops that block, end or multiply."""

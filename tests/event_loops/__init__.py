@@ -1,0 +1,1 @@
+"""The pool faces event loops that cancel, block, pause and end."""

@@ -1,0 +1,1 @@
+"""The pool faces nothing here: decisions and options, with the time given by hand."""

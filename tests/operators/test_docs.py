@@ -1,0 +1,60 @@
+"""The manual's examples run, and its tables match the code."""
+
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+
+import sqla_smartpool
+from sqla_smartpool import PoolStats
+from sqla_smartpool.options import NEVER, Options
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+# recipes.md and metrics.md need a host or an SDK around them, and have tests of their own.
+RUNNABLE = ["README.md", "options.md", "from-queuepool.md", "monitoring.md", "many-processes.md"]
+
+
+def page(name):
+    return next(path for path in PAGES if path.name == name).read_text()
+
+
+@pytest.mark.parametrize("name", RUNNABLE)
+def test_examples_run(db, name, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "sqla_smartpool.hostlimit.lockfile.default_directory", lambda: tmp_path / "locks"
+    )
+    examples = re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+    assert examples
+    for example in examples:
+        names = {"url": db.url().render_as_string(hide_password=False)}
+        exec(example, names)
+        if "engine" in names:
+            assert names["engine"].pool.close()
+
+
+def test_the_options_table_matches_the_code():
+    documented = dict(re.findall(r"^\| `(\w+)` \| (\S+) \| ", page("options.md"), re.MULTILINE))
+    assert documented == {
+        option.name: str(None if option.default == NEVER else option.default)
+        for option in dataclasses.fields(Options)
+    }
+
+
+def test_every_statistic_and_reason_for_a_close_is_explained():
+    source = "".join(p.read_text() for p in Path(sqla_smartpool.__path__[0]).rglob("*.py"))
+    reasons = re.findall(r'(?:retire(?:_all)?\(|discard\(.*, |reason = )"([a-z -]+)"', source)
+    assert len(set(reasons)) > 10
+    names = {*reasons, *(field.name for field in dataclasses.fields(PoolStats))}
+    assert {name for name in names if f"`{name}`" not in page("monitoring.md")} == set()
+
+
+@pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
+def test_links_lead_somewhere(path):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        linked = path.parent / target if target else path
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
