@@ -38,6 +38,10 @@ def _whole(least: int, most: int = 1_000_000) -> Callable[[Any], int]:
     return parse
 
 
+def _overflow(value: Any) -> int:
+    return max(-1, _whole(-1_000_000)(value))  # QueuePool takes any negative number.
+
+
 def _seconds(value: Any) -> float:
     return _number(value, 0)
 
@@ -105,7 +109,7 @@ class Options:
     """Named as ``create_engine`` takes them. A time or count with no limit is ``NEVER``."""
 
     pool_size: int = _option(5, _whole(0), f"{_COUNT} (0: no limit)")
-    max_overflow: int = _option(10, _whole(-1), f"{_COUNT}, or -1 for no limit")
+    max_overflow: int = _option(10, _overflow, f"{_COUNT}, or -1 for no limit")
     pool_timeout: float = _option(30, _or_never(_seconds), "seconds, 0 or more, or None")
     pool_recycle: float = _option(1800, *_LIFETIME)
     pool_pre_ping: bool | None = _option(None, _or_none(_flag), "true, false or None")
@@ -158,7 +162,19 @@ class Options:
         return min(*times, self.pool_leak_threshold) < NEVER
 
     @property
-    def stuck_after(self) -> float:
+    def tick(self) -> float:
+        """How often upkeep runs while a connection is held: the shortest of the periods."""
+        periods = (
+            self.pool_ping_timeout,
+            self.pool_idle_timeout,
+            self.pool_overflow_linger,
+            self.pool_keepalive,
+            self.pool_leak_threshold,
+        )
+        return max(0.005, min(period for period in periods if period))
+
+    @property
+    def io_timeout(self) -> float:
         """How long one connect or rollback may last before the pool gives up on it."""
         # 130 s is about when TCP itself gives up on a connect.
         timeout = 130 if self.pool_timeout == NEVER else self.pool_timeout or 30

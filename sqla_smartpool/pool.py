@@ -2,40 +2,43 @@
 
 from __future__ import annotations
 
-import contextlib
+import asyncio
 import inspect
 import sys
 from collections.abc import Callable
+from contextvars import copy_context
 from logging import DEBUG
 from os import getpid
 from typing import Any
 
-from sqlalchemy import event, exc
-from sqlalchemy.engine import ExceptionContext
+from sqlalchemy import event, exc, util
+from sqlalchemy.engine import Dialect, ExceptionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
-from sqla_smartpool.core.slot import CLOSING, Slot
+from sqla_smartpool.core.slot import CLOSING, GONE, LOST, Slot, Ticket, Waiter
 from sqla_smartpool.drivers import driver_for
-from sqla_smartpool.drivers import sqlite_fork as sqlite
 from sqla_smartpool.errors import PoolTimeoutError
 from sqla_smartpool.manager import diagnosis, lifecycle
-from sqla_smartpool.manager.connector import before_connect
-from sqla_smartpool.manager.engine_state import Lineage, Observer
-from sqla_smartpool.manager.manager import Broker
-from sqla_smartpool.manager.waiting import find_good_slot
-from sqla_smartpool.options import IN_PROCESS_DEFAULTS, NEVER, Options, parse
-from sqla_smartpool.runtime import process as forking
-from sqla_smartpool.runtime.interrupts import raise_if_interrupted
-from sqla_smartpool.runtime.loops import current_loop
-from sqla_smartpool.runtime.threads import THREADS, Daemon, clock
-from sqla_smartpool.sqla import compat as internals
-from sqla_smartpool.sqla.compat import Lease, Record
+from sqla_smartpool.manager.engine_state import EngineState, Observer
+from sqla_smartpool.manager.health import GRACE, STALL, Step
+from sqla_smartpool.manager.manager import PoolManager
+from sqla_smartpool.options import IN_PROCESS_DEFAULTS, JOB_LIMIT, NEVER, Options, parse
+from sqla_smartpool.runtime.loops import LoopSignal, Runtime, current_loop
+from sqla_smartpool.runtime.process import this_process
+from sqla_smartpool.runtime.threads import THREADS, Daemon, ThreadSignal, clock
+from sqla_smartpool.sqla import compat
+from sqla_smartpool.sqla.lease import Lease, PoolBase
+from sqla_smartpool.sqla.record import Record
 from sqla_smartpool.stats import PoolStats
 
 _UNSET: Any = object()
+_DROPPED = (
+    "The garbage collector is trying to clean up non-checked-in connection of an async engine. "
+    "It was dropped without close(), and is terminated. Close it, or use `async with`."
+)
 
 
-class SmartPool(internals.PoolBase):
+class SmartPool(PoolBase):
     """A connection pool for threads and asyncio: ``create_engine(url, poolclass=SmartPool)``."""
 
     _is_finalizing = staticmethod(sys.is_finalizing)  # Late in an exit, globals are gone.
@@ -65,11 +68,11 @@ class SmartPool(internals.PoolBase):
         **kw: Any,
     ) -> None:
         named = {name: value for name, value in locals().items() if name in _NAMED_OPTIONS}
-        base = {name: kw.pop(name) for name in internals.BASE_ARGUMENTS if name in kw}
+        base = {name: kw.pop(name) for name in compat.BASE_ARGUMENTS if name in kw}
         self._given = parse({k: v for k, v in (named | kw).items() if v is not _UNSET})
         options = Options(**self._given)
-        self._lineage = Lineage()
-        self._broker: Broker | None = None
+        self._engine_state = EngineState()
+        self._manager: PoolManager | None = None
         super().__init__(
             creator,
             echo=options.echo_pool,  # type: ignore[arg-type]
@@ -77,7 +80,7 @@ class SmartPool(internals.PoolBase):
             reset_on_return=options.pool_reset_on_return,  # type: ignore[arg-type]
             **base,
         )
-        dialect = internals.dialect_of(self)
+        dialect = compat.dialect_of(self)
         if inspect.iscoroutinefunction(options.pool_ping) and not dialect.is_async:
             raise exc.ArgumentError("pool_ping accepts an async function only on an async engine")
         self._join_host_group = None
@@ -85,228 +88,189 @@ class SmartPool(internals.PoolBase):
             from sqla_smartpool.hostlimit.agent import prepare  # Most pools never need it.
 
             address = driver_for(dialect).address
-            self._join_host_group = prepare(options, internals.connect_params(creator), address)
+            self._join_host_group = prepare(options, compat.Factory(self).params, address)
 
-    def _current_broker(self) -> Broker:
+    def _current_manager(self) -> PoolManager:
         """This process's side of the pool, made on first use. It opens and starts nothing."""
-        process = forking.this_process()
-        if self._broker is not None and self._broker.pid == process.pid:
-            return self._broker
+        process = this_process()
+        if self._manager is not None and self._manager.pid == process.pid:
+            return self._manager
         with process.lock:
-            if self._broker is None or self._broker.pid != process.pid:
-                dialect = internals.dialect_of(self)
+            if self._manager is None or self._manager.pid != process.pid:
+                dialect = compat.dialect_of(self)
                 driver, given = driver_for(dialect), self._given
                 if driver.in_process:
                     pings = {"pool_pre_ping": None} if "pool_ping" in given else {}
                     given = IN_PROCESS_DEFAULTS | pings | given
-                broker = Broker(self, driver, Options(**given), self._lineage)
+                manager = PoolManager(self, driver, Options(**given), self._engine_state)
                 if self._join_host_group:
-                    broker.host = self._join_host_group(broker)
-                if driver.connects_on_worker and not self._lineage.listening:
-                    event.listen(dialect, "do_connect", before_connect)
+                    manager.host = self._join_host_group(manager)
+                if isinstance(dialect, Dialect) and not self._engine_state.listening:
                     event.listen(dialect, "handle_error", _on_statement_error)
-                elif broker.connector.is_sqlite and not self._lineage.listening:
-                    event.listen(dialect, "handle_error", _on_statement_error)
-                self._lineage.listening = True
-                self._broker = broker
-            return self._broker
+                    self._engine_state.listening = True
+                self._manager = manager
+            return self._manager
 
     def _on_new_dialect(self) -> None:
         """Start again, unless it is in use already: then a second engine is sharing it."""
-        if self._broker and not self._broker.ledger.in_use:
+        if self._manager and not self._manager.ledger.in_use:
             self.dispose()
-            self._broker, self._lineage.listening = None, False
+            self._manager, self._engine_state.listening = None, False
 
     # Checkout. This and the return take the lock themselves, and test for the rare cases before
     # calling out to them: a call costs as much as a tenth of what they do.
 
-    def connect(self, _retrying_since: float | None = None) -> PoolProxiedConnection:
+    def connect(self) -> PoolProxiedConnection:
         """Check out a connection. Its ``close()`` returns it."""
-        now = clock()
-        started = _retrying_since or now
-        broker = self._broker
-        if broker is None or broker.pid != getpid():
-            broker = self._current_broker()
-        if broker.is_deciding():
+        now = started = clock()
+        manager = self._manager
+        if manager is None or manager.pid != getpid():
+            manager = self._current_manager()
+        if manager.holds_lock():
             raise PoolTimeoutError(
                 "A signal handler or finalizer asked for a connection while it was interrupting "
                 "this pool, which can't go on until it returns"
             )
-        ledger, listeners = broker.ledger, broker.listeners
-        runtime = current_loop() if broker.is_async else THREADS
-        home = runtime if broker.loop_bound else THREADS
-        lease = Lease(self)
-        ticket = lease.ticket
+        ledger, listeners, health = manager.ledger, manager.listeners, manager.health
+        caller_runtime = current_loop() if manager.is_async else THREADS
+        runtime = caller_runtime if manager.loop_bound else THREADS
+        tries_left = None  # Counted once a `checkout` listener has rejected a connection.
+        while True:
+            lease = Lease(self)
+            ticket = lease.ticket
+            assert ticket
+            try:
+                if listeners.noted != (listeners.connect, listeners.class_connect):
+                    manager.listeners_changed()
+                with manager.lock:
+                    slot = ledger.take(ticket, runtime)
+                record = slot.record if slot else None
+                if slot is None or record is None or health.next_step(slot, record, now):
+                    again = tries_left is not None
+                    record = _find_good_connection(manager, ticket, runtime, slot, started, again)
+                    slot, now = record.slot, clock()
+
+                ticket.caller, ticket.taken_at = caller_runtime.caller(), now
+                lease.attach(record)
+                with manager.lock:
+                    crowded = ledger.lend(slot, now - started, health.enabled)
+                if crowded:
+                    ticket.site = diagnosis.call_site(manager.is_async)
+                if manager.deferred or ledger.needs_attention(now):
+                    manager.reconcile()
+
+                if manager.engine.observers:
+                    manager.engine.observe("wait", now - started)
+                if self.logger.isEnabledFor(DEBUG):
+                    self.logger.debug("Connection %r checked out from pool", record.raw_connection)
+                if listeners.checkout or listeners.class_checkout:
+                    self.dispatch.checkout(record.raw_connection, record, lease)
+                return lease
+            except BaseException as error:
+                rejected = lease.record is not None and isinstance(error, exc.DisconnectionError)
+                self._abandon(manager, lease, ticket, error)
+                if not rejected:
+                    raise
+            # The listener may reject every connection there is. Then it gets a new one.
+            stats = self.stats()
+            tries_left = stats.idle + stats.in_use if tries_left is None else tries_left - 1
+            if tries_left < 0:
+                raise exc.InvalidRequestError("A checkout listener rejected every connection")
+            now = clock()
+
+    def _abandon(
+        self, manager: PoolManager, lease: Lease, ticket: Ticket, error: BaseException
+    ) -> None:
         try:
-            if len(listeners.connect) + len(listeners.class_connect) != broker.listener_count:
-                broker.listeners_changed()
-            with broker.lock:
-                slot = ledger.take(ticket, home)
-            if slot is None or slot.expires_at <= now or broker.liveness.needs_ping(slot, now):
-                first = _retrying_since is not None  # It has had its wait already.
-                slot, ping_saved = find_good_slot(broker, ticket, home, slot, started, now, first)
-                now = clock()
-            else:
-                ping_saved = broker.liveness.enabled
-
-            slot.caller = runtime.caller()
-            lease.attach(slot)
-            with broker.lock:
-                crowded = ledger.lend(slot, started, now, ping_saved)
-            if crowded:
-                slot.site = diagnosis.call_site(broker.is_async)
-            if broker.deferred or ledger.needs_attention(now):
-                broker.settle()
-
-            if broker.observers:
-                broker.observe("wait", now - started)
-            slot.echo = self.logger.isEnabledFor(DEBUG)
-            if slot.echo:
-                self.logger.debug("Connection %r checked out from pool", lease.dbapi_connection)
-            if listeners.checkout or listeners.class_checkout:
-                self.dispatch.checkout(lease.dbapi_connection, slot.record, lease)
-            return lease
-        except BaseException as error:
-            rejected = lease.slot is not None and isinstance(error, exc.DisconnectionError)
-            self._abandon(broker, lease, error)
-            if not rejected or _retrying_since:
-                raise
-        return self._retry_rejected(broker, started)
-
-    def _retry_rejected(self, broker: Broker, started: float) -> PoolProxiedConnection:
-        """A `checkout` listener may reject every connection there is. Then it gets a new one."""
-        stats = broker.read(broker.ledger.snapshot)
-        for _ in range(stats.idle + stats.in_use + 1):
-            with contextlib.suppress(exc.DisconnectionError):
-                return self.connect(started)
-        raise exc.InvalidRequestError("A checkout listener rejected every connection")
-
-    def _abandon(self, broker: Broker, lease: Lease, error: BaseException) -> None:
-        ticket = lease.ticket
-        try:
-            if lease.is_valid:
+            if lease.record and lease.is_valid:
                 if getattr(error, "invalidate_pool", False):
-                    self._on_disconnect(lease.slot)
+                    self._on_disconnect(lease.record.slot)
                 lease.invalidate(error)
         finally:
             lease.release()
-            broker.reclaim(ticket)
+            # These come only out of a wait, so they can't have left the ledger half changed.
+            ordinary = PoolTimeoutError, asyncio.CancelledError, manager.driver_error
+            manager.reclaim(ticket, repair=not isinstance(error, ordinary))
 
     # Return
 
     def _check_in(self, lease: Lease, was_reset: bool, collecting: bool = False) -> None:
-        broker, slot, ticket = self._broker, lease.slot, lease.ticket
-        if broker is None or slot is None or not lease.is_current():
+        manager, record, ticket = self._manager, lease.record, lease.ticket
+        if manager is None or record is None or ticket is None or not lease.is_current():
             lease.release()
             return
-        if broker.is_deciding():
-            broker.defer(self._check_in, lease, was_reset, True)
+        if manager.holds_lock():
+            manager.defer(self._check_in, lease, was_reset, True)
             return
-        if slot.returning:
+        if ticket.returning:
             return
-        if collecting and not broker.is_async and Daemon.is_current():  # It must never block.
-            THREADS.spawn(self._check_in, lease, was_reset, True)
+        if collecting and not manager.is_async and Daemon.is_current():  # It must never block.
+            THREADS.spawn(lambda: self._check_in(lease, was_reset, True))
             return
-        ledger, listeners, record = broker.ledger, broker.listeners, slot.record
+        ledger, listeners, slot = manager.ledger, manager.listeners, record.slot
         try:
             try:
-                slot.returning = True
-                if slot.echo:
-                    self.logger.debug("Connection %r being returned to pool", record.live)
+                ticket.returning = True
+                if self.logger.isEnabledFor(DEBUG):
+                    self.logger.debug("Connection %r being returned to pool", record.raw_connection)
                 if record.dbapi_connection is not None:
-                    self._reset(broker, lease, record, was_reset, collecting)
+                    manager.reset.on_return(lease, record, was_reset, collecting)
             finally:
                 lease.release()
-                record.check_in(listeners)
+                was_detached, record.fairy_ref = record.fairy_ref is None, None
+                if (listeners.checkin or listeners.class_checkin) and not was_detached:
+                    self.dispatch.checkin(record.dbapi_connection, record)
 
-            now = clock()
-            if broker.observers and not collecting:  # The collector may be inside their locks.
-                broker.observe("hold", now - slot.taken_at)
-            with broker.lock:
-                must_close = slot.holder is ticket and not ledger.give_back(slot, now)
+            now, used, record.used = clock(), record.used, False
+            held = now - ticket.taken_at
+            if manager.engine.observers and not collecting:  # The collector may hold their locks.
+                manager.engine.observe("hold", held)
+            with manager.lock:
+                must_close = slot.holder is ticket and not ledger.give_back(slot, held, used, now)
             if must_close:
-                record.close()
-                broker.discard(slot, ticket)
-            if broker.deferred or (ledger.waiters and ledger.idle):
-                broker.settle()
-            if not ledger.background and (now >= ledger.wake_at or ledger.lacks_spares()):
-                broker.settle(spares=not collecting)
+                _close_returned(manager, record, ticket, wait=not collecting)
+            if manager.deferred or (ledger.waiters and ledger.idle):
+                manager.reconcile()
+            if not manager.has_workers and (now >= ledger.wake_at or ledger.lacks_spares()):
+                manager.reconcile(spares_here=not collecting)
         except BaseException:
             lease.release()
-            broker.reclaim(ticket)
+            manager.reclaim(ticket)
             raise
 
-    def _reset(
-        self, broker: Broker, lease: Lease, record: Record, was_reset: bool, collecting: bool
-    ) -> None:
-        """A connection that fails here is closed. Only a listener's or the caller's error shows."""
-        style, connector = broker.ledger.options.pool_reset_on_return, broker.connector
-        usable = not (collecting and broker.is_async)  # The collector can't await.
-        in_listener = True
-        try:
-            if broker.listeners.reset or broker.listeners.class_reset:
-                internals.announce_reset(record, was_reset, usable=usable)
-            in_listener = False
-            if not usable:
-                record.forget_settings()
-                record.slot.lost = True
-                record.slot.retire("dropped")
-            elif style == "commit":
-                connector.dialect.do_commit(lease)
-            elif style is None or was_reset:
-                return
-            elif record.socket is None:
-                connector.dialect.do_rollback(record.live)
-            elif connector.driver.needs_rollback(record.live):
-                connector.dialect.do_rollback(lease)  # The lease gives it a deadline.
-        except BaseException as error:
-            record.slot.retire("reset failed")
-            record.invalidate(error)
-            raise_if_interrupted(error)
-            if in_listener and not isinstance(error, connector.driver_error):
-                raise
-            self.logger.error("Exception during reset or similar", exc_info=True)
-
-    def _on_dropped(self, ticket: object) -> None:
+    def _on_dropped(self, ticket: Ticket) -> None:
         """The collector found a lease that was never closed. This can run anywhere."""
-        broker = self._broker
-        if self._is_finalizing() or broker is None or broker.pid != getpid():
+        manager = self._manager
+        if self._is_finalizing() or manager is None or manager.pid != getpid():
             return
-        if broker.defer(self._on_dropped, ticket):
+        if manager.defer(self._on_dropped, ticket):
             return
-        slot = broker.decide(broker.ledger.held_by, ticket)
-        if slot and slot.record and slot.record.is_lent_to(ticket):
+        slot = manager.locked(manager.ledger.held_by, ticket)
+        if slot and slot.record and slot.record.fairy_ref is ticket:
             lease = Lease(self)
             lease.ticket = ticket
-            lease.attach(slot)
+            lease.attach(slot.record)
             self._check_in(lease, False, collecting=True)
-            if broker.is_async:
-                self.logger.warning("An async connection was dropped without close(), and is cut")
+            if manager.is_async:
+                self.logger.error(_DROPPED)
+                util.warn(_DROPPED)
         elif slot:
-            broker.reclaim(ticket)
+            manager.reclaim(ticket)
 
     def _on_disconnect(self, slot: Slot | None) -> None:
-        broker = self._current_broker()
-        if not broker.defer(self._on_disconnect, slot):
-            broker.decide(broker.failover.disconnected, slot, clock())
-            broker.settle()
-
-    def _on_error(self, slot: Slot, error: BaseException) -> None:
-        broker = self._current_broker()
-        if slot.record.read_only and "readonly database" in str(error):
-            raise sqlite.explain_refused_write()
-        if broker.connector.driver.is_read_only_server(error) and not broker.is_deciding():
-            broker.decide(broker.failover.refused_write, slot, clock())
-            broker.settle()
+        manager = self._current_manager()
+        if not manager.defer(self._on_disconnect, slot):
+            manager.locked(manager.failover.disconnected, slot, clock())
+            manager.reconcile()
 
     # Management
 
     def warm(self, timeout: float | None = None) -> None:
         """Open the ``pool_min_idle`` spares now, within `timeout` (default: ``pool_timeout``)."""
-        lifecycle.warm(self._current_broker(), timeout)
+        lifecycle.warm(self._current_manager(), timeout)
 
     async def awarm(self, timeout: float | None = None) -> None:
-        await lifecycle.from_loop(self, self.warm, timeout)
+        await lifecycle.from_loop(self._current_manager(), self.warm, timeout)
 
     def close(self, timeout: float | None = None) -> bool:
         """Refuse checkouts for good, and wait for those under way to end.
@@ -314,24 +278,24 @@ class SmartPool(internals.PoolBase):
         False if some are still out after `timeout` (default: ``pool_timeout``). They are closed
         as they come back.
         """
-        return lifecycle.close(self._current_broker(), timeout)
+        return lifecycle.close(self._current_manager(), timeout)
 
     async def aclose(self, timeout: float | None = None) -> bool:
-        return await lifecycle.from_loop(self, self.close, timeout)
+        return await lifecycle.from_loop(self._current_manager(), self.close, timeout)
 
     def dispose(self) -> None:
         """Close idle connections now, and the others as they come back. The pool stays usable."""
-        lifecycle.dispose(self._current_broker())
+        lifecycle.dispose(self._current_manager())
         self.logger.info("Pool disposed. %s", self.status())
 
     def recreate(self) -> SmartPool:
         """An empty pool with the same options, listeners and counters."""
         self.logger.info("Pool recreating")
-        forking.this_process()
-        arguments = internals.inheritance(self) | self._given
+        this_process()
+        arguments = compat.inheritance(self) | self._given
         arguments["echo_pool"] = self.echo
         pool = type(self)(**arguments)
-        pool._lineage = self._lineage
+        pool._engine_state = self._engine_state
         return pool
 
     def resize(
@@ -343,22 +307,22 @@ class SmartPool(internals.PoolBase):
         """Change the limits of a running pool. Held connections over the cap close on return."""
         named = {"pool_size": pool_size, "max_overflow": max_overflow, "pool_min_idle": min_idle}
         changes = parse({name: value for name, value in named.items() if value is not None})
-        lifecycle.resize(self._current_broker(), changes)
+        lifecycle.resize(self._current_manager(), changes)
         self._given |= changes
 
     def stats(self) -> PoolStats:
-        broker = self._current_broker()
-        return broker.read(broker.ledger.snapshot)
+        manager = self._current_manager()
+        return manager.read(manager.ledger.snapshot)
 
     def observe(self, observer: Observer) -> None:
         """Call ``observer(kind, seconds)`` after each "wait", "hold" and "connect"."""
-        self._lineage.observers.append(observer)
+        self._engine_state.observers.append(observer)
 
     def size(self) -> int:
-        return self._current_broker().ledger.options.pool_size
+        return self._current_manager().ledger.options.pool_size
 
     def timeout(self) -> float | None:
-        seconds = self._current_broker().ledger.options.pool_timeout
+        seconds = self._current_manager().ledger.options.pool_timeout
         return None if seconds == NEVER else seconds
 
     def checkedin(self) -> int:
@@ -369,13 +333,13 @@ class SmartPool(internals.PoolBase):
 
     def overflow(self) -> int:
         """As in QueuePool: open connections less ``pool_size``, so it starts out negative."""
-        broker, size = self._current_broker(), self.size()
-        ledger = broker.ledger
-        return size and broker.read(lambda: len(ledger.slots) - ledger.count(CLOSING)) - size
+        manager, size = self._current_manager(), self.size()
+        ledger = manager.ledger
+        return size and manager.read(lambda: len(ledger.slots) - ledger.count(CLOSING)) - size
 
     def status(self) -> str:
-        broker = self._current_broker()
-        return f"SmartPool: {broker.read(lambda: diagnosis.status(broker.ledger))}"
+        manager = self._current_manager()
+        return f"SmartPool: {manager.read(lambda: diagnosis.status(manager.ledger))}"
 
     def __repr__(self) -> str:
         return f"<{self.status()}>"
@@ -384,11 +348,134 @@ class SmartPool(internals.PoolBase):
 _NAMED_OPTIONS = inspect.signature(SmartPool.__init__).parameters.keys() - {"self", "creator", "kw"}
 
 
-def _on_statement_error(context: ExceptionContext) -> None:
+def _find_good_connection(
+    manager: PoolManager,
+    ticket: Ticket,
+    runtime: Runtime,
+    slot: Slot | None,
+    started: float,
+    again: bool,
+) -> Record:
+    """The slow way to check out: queue, ping and replace, all under one deadline."""
+    ledger, health, signal = manager.ledger, manager.health, manager.caller_runtime().signal()
+    timeout = ledger.options.pool_timeout or ledger.options.io_timeout
+    deadline, connects_itself = started + timeout, manager.connector.needs_caller()
+    waiter = Waiter(
+        ticket, runtime, signal.wake, copy_context(), started, deadline, connects_itself
+    )
+    try:
+        if slot is None:
+            slot = _wait(manager, waiter, signal, _join_queue(manager, waiter, None, again))
+        while True:
+            record, now = slot.record, clock()
+            assert record
+            step = health.next_step(slot, record, now)
+            if step is None:
+                return record
+            if step is Step.SET_UP:
+                manager.locked(ledger.resume_opening, slot, waiter, now)
+                slot = _wait(manager, waiter, signal, must_plan=False)
+                continue
+            if step is Step.PING:
+                # A caller who is served at the last moment still gets time for an answer.
+                if health.ping(record, max(waiter.deadline, now + min(GRACE, timeout / 2))):
+                    continue
+                record.announce_invalid(exc.DisconnectionError("The connection failed its ping"))
+            manager.locked(ledger.touch, slot)
+            if manager.driver.connects_on_worker:  # A worker's close can't hold this caller up.
+                record.announce_close()
+            else:
+                record.close()
+            if step is Step.PING and slot.health is LOST and clock() >= waiter.deadline:
+                raise manager.locked(manager.timeout_error, _caller(manager), "ping")
+            slot = _wait(manager, waiter, signal, _join_queue(manager, waiter, slot, again=True))
+    except BaseException:
+        manager.locked(ledger.leave_queue, waiter)
+        raise
+
+
+def _join_queue(manager: PoolManager, waiter: Waiter, bad: Slot | None, again: bool) -> bool:
+    """False if every slot is held, so that there is nothing to plan."""
+    ledger = manager.ledger
+
+    def join() -> bool:
+        if bad:  # In the same step, so that nobody slips in between.
+            ledger.discard_held(bad, waiter.ticket, clock())
+        if again or ledger.closed or ledger.has_room_in_queue():
+            ledger.enqueue(waiter, again=again)
+        else:
+            ledger.fail(waiter, manager.timeout_error(_caller(manager), "full"))
+        return ledger.in_use < ledger.cap or len(ledger.slots) > ledger.in_use
+
+    return manager.locked(join)
+
+
+def _wait(
+    manager: PoolManager, waiter: Waiter, signal: ThreadSignal | LoopSignal, must_plan: bool
+) -> Slot:
+    """Wait in the queue for a slot.
+
+    Whoever frees a slot hands it over and wakes this caller, so there is nothing to race for.
+    The caller also wakes to run the user's part of a connect, to run the planner when the queue's
+    alarm is due, and at its deadline. A spare wake-up does no harm: it plans and sleeps again.
+    """
+    ledger = manager.ledger
+    while True:
+        if must_plan or manager.deferred:
+            manager.reconcile()
+        must_plan = True
+        _sleep(manager, waiter, signal)
+        if waiter.job:
+            manager.jobs.open(waiter.job)
+            manager.reconcile()
+        if waiter.slot:
+            return waiter.slot
+        if waiter.error:
+            raise waiter.error
+        with manager.lock:
+            ledger.clear_alarm(waiter)
+            if clock() >= waiter.deadline and waiter in ledger.waiters:
+                ledger.leave_queue(waiter)
+                raise manager.timeout_error(_caller(manager))
+
+
+def _sleep(manager: PoolManager, waiter: Waiter, signal: ThreadSignal | LoopSignal) -> None:
+    """Until the waiter is given something, or a time comes at which it has work to do."""
+    while not (waiter.slot or waiter.job or waiter.error):
+        upkeep_at = NEVER if manager.has_workers else manager.ledger.wake_at
+        now, wake_at = clock(), min(waiter.alarm, waiter.deadline, upkeep_at)
+        if wake_at <= now:
+            return
+        if not waiter.connects:
+            signal.wait(wake_at - now)
+            continue
+        # A connect makes no progress while this process or its loop is stalled, so that time
+        # doesn't count. Short sleeps that end late show how much of it there is.
+        seconds = min(wake_at - now, STALL)
+        signal.wait(seconds)
+        if (late := clock() - now - seconds) > STALL:
+            waiter.deadline += late
+
+
+def _caller(manager: PoolManager) -> object:
+    return manager.caller_runtime().caller()
+
+
+def _close_returned(manager: PoolManager, record: Record, ticket: Ticket, *, wait: bool) -> None:
+    """As on QueuePool, the connection is closed by the time that its return is over."""
+    slot = record.slot
+    record.close()
+    manager.locked(manager.ledger.discard_held, slot, ticket, clock())
+    manager.reconcile()
+    if wait and manager.is_async and manager.can_drive(slot.runtime):  # A worker task closes it.
+        manager.wait_until(lambda: slot.state is GONE, clock() + 2 * JOB_LIMIT)
+
+
+def _on_statement_error(context: ExceptionContext) -> BaseException | None:
     connection = context.connection
     if connection is None or connection.closed or connection.invalidated:
-        return
-    lease = connection.connection
-    asked_for_read_only = connection.get_execution_options().get("postgresql_readonly")
-    if isinstance(lease, Lease) and lease.slot and lease.is_current() and not asked_for_read_only:
-        lease.slot.record.pool._on_error(lease.slot, context.original_exception)
+        return None
+    lease, error = connection.connection, context.original_exception
+    if not isinstance(lease, Lease) or lease.record is None or not lease.is_current():
+        return None
+    return lease.record.owner.on_statement_error(lease.record, error)

@@ -14,22 +14,24 @@ _jitter = random.SystemRandom()  # Forked workers must not retry in step.
 
 class Failure(enum.Enum):
     FATAL = "no retry will help"
-    BUSY = "the server is full or starting"
+    LOGIN = "the server refused the login"
+    FULL = "the server is full"
+    STARTING = "the server is starting or stopping"
     DOWN = "the server can't be reached"
 
 
-class Outage:
-    """The failed connects since the last one that succeeded."""
+class Backoff:
+    """The failed connects since the last one that succeeded. It is part of the ledger."""
 
     def __init__(self, ride_out: float) -> None:
         self._ride_out = ride_out
         self._down_since = NEVER
         self._delay = _FIRST_DELAY
         self._last_failure = NEVER, 0
-        self.failure: Failure | None = None  # While set, one prober connects at a time.
+        self.failure: Failure | None = None  # While set, only one connect runs at a time.
         self.worth_waiting = False  # Whether callers should wait for another try.
         self.retry_at = -NEVER
-        self.spares_at = -NEVER
+        self.spares_at = -NEVER  # Spares wait longer, since no caller needs them yet.
 
     def note(self, failure: Failure, now: float, returns: int) -> None:
         """`returns` counts returned connections. If they went on coming, this is a new outage."""
@@ -37,16 +39,17 @@ class Outage:
         if returns > returns_then and now > failed_at + self._ride_out:
             self.end()
         self._last_failure = now, returns
-        self.failure = None if failure is Failure.FATAL else failure
+        busy = failure in (Failure.FULL, Failure.STARTING)
+        self.failure = failure if busy or failure is Failure.DOWN else None
         if failure is Failure.DOWN:
             self._down_since = min(self._down_since, now)
             self.worth_waiting = now < self._down_since + self._ride_out
         else:
             self._down_since = NEVER
-            self.worth_waiting = failure is Failure.BUSY and self._ride_out > 0
+            self.worth_waiting = busy and self._ride_out > 0
 
         delay = self._delay * _jitter.uniform(0.5, 1)
-        self._delay = min(2 * self._delay, 1.0 if failure is Failure.BUSY else 0.5)
+        self._delay = min(2 * self._delay, 1.0 if busy else 0.5)
         self.retry_at = now + delay if self.worth_waiting else now
         if failure is Failure.DOWN:
             self.spares_at = now + min(delay + (now - self._down_since) / 2, _SPARE_PAUSE)
@@ -60,3 +63,13 @@ class Outage:
         self.retry_at = -NEVER
         self._down_since = NEVER
         self._delay = _FIRST_DELAY
+
+    def skip_pause(self) -> None:
+        """A caller finds the queue empty. Nobody has been trying, and the server may be back."""
+        if self.failure is Failure.DOWN:
+            self.retry_at = -NEVER
+
+    def hurry_spares(self) -> bool:
+        """False if they were due by the next try already."""
+        later, self.spares_at = self.spares_at > self.retry_at, min(self.spares_at, self.retry_at)
+        return later

@@ -7,9 +7,8 @@ from itertools import islice
 
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.core.ledger import Ledger
-from sqla_smartpool.core.slot import CLOSING, OPENING, Slot
+from sqla_smartpool.core.slot import CLOSING, OPENING, Job, Reason, Waiter
 from sqla_smartpool.options import NEVER
-from sqla_smartpool.runtime.interrupts import duplicate
 
 # A few connects run at a time while returned connections keep the queue moving. Once it has
 # stood still for a moment the tasks must be long ones, and only new connections will help.
@@ -17,8 +16,8 @@ FEW, MANY = 2, 16
 STANDSTILL = 0.005
 
 
-class Hunger(enum.IntEnum):
-    """What the pool would open, if the host limit let it."""
+class Demand(enum.IntEnum):
+    """What the pool would open a connection for, if the host limit let it."""
 
     NONE = 0
     SPARE = 1
@@ -26,17 +25,14 @@ class Hunger(enum.IntEnum):
 
 
 class Planner:
-    def __init__(self, ledger: Ledger, *, callers_connect: bool) -> None:
-        self.ledger = ledger
-        self.callers_connect = callers_connect
-        self.permits = 0 if ledger.options.pool_host_limit else NEVER
-        self.hunger = Hunger.NONE
-        # A connect that takes longer than this may be hung, so another is started beside it.
-        self._connect_due = max(ledger.options.pool_ping_timeout, 2.0)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.permits = 0 if ledger.options.pool_host_limit else NEVER  # From the host limit.
+        self.demand = Demand.NONE
 
     def plan(self, now: float, *, spares: bool = True) -> None:
-        ledger = self.ledger
-        self.hunger = Hunger.NONE
+        ledger = self._ledger
+        self.demand = Demand.NONE
         if ledger.waiters and ledger.idle:
             self._hand_out_idle()
         if ledger.waiters:
@@ -53,131 +49,112 @@ class Planner:
             self.permits = 0
 
     def _hand_out_idle(self) -> None:
-        ledger = self.ledger
+        ledger = self._ledger
         while ledger.waiters:
             waiter = next(iter(ledger.waiters))
-            slot = next((s for s in reversed(ledger.idle) if s.home is waiter.home), None)
+            slot = next((s for s in reversed(ledger.idle) if s.runtime is waiter.runtime), None)
             if slot is None:
                 return
-            ledger.idle.remove(slot)
             ledger.grant(waiter, slot)
 
     def _open_for_waiters(self, now: float) -> None:
-        ledger, outage = self.ledger, self.ledger.outage
+        ledger = self._ledger
         if len(ledger.slots) >= ledger.cap:
             self._make_room(now)
             return
-        expected = self._expected(now)
-        connecting = sum(slot.state is OPENING for slot in expected)
-        coming = [slot for slot in expected if not ledger.is_private(slot)]
+        coming = ledger.coming(now)
         while len(ledger.waiters) > len(coming) and len(ledger.slots) < ledger.cap:
-            may_start_at = max(outage.retry_at, self._throttled_until(connecting))
-            if now < may_start_at:
-                self.set_alarm(min([may_start_at, *(slot.due for slot in expected)]))
-                return
-            if not self._spend_permit(Hunger.CALLER):
+            waiter = next(islice(ledger.waiters, len(coming), None))
+            if now < (start_at := self._next_connect_at(waiter, now)):
+                ledger.set_alarm(start_at)
+                break
+            if not self._spend_permit(Demand.CALLER):
                 self._make_room(now)
                 break
-            waiter = next(islice(ledger.waiters, 0 if self.callers_connect else len(coming), None))
-            slot = ledger.add(waiter.home, now)
-            slot.waiter = waiter
-            slot.due = min(now + self._connect_due, waiter.deadline)
-            connecting += 1
-            expected.append(slot)
-            if self.callers_connect:
-                slot.deadline = NEVER
-                ledger.grant(waiter, slot)
+            job = ledger.add(waiter.runtime, now, waiter)
+            if job.by_caller:  # It has left the queue, and may have been in another loop's way.
+                self._hand_out_idle()
             else:
-                coming.append(slot)
-                ledger.jobs.append(slot)
+                coming.append(job)
         if coming:
-            self.set_alarm(min(slot.due for slot in coming))
+            ledger.set_alarm(min(job.expected_by for job in coming))
 
-    def _expected(self, now: float) -> list[Slot]:
-        """Jobs that should yield a connection soon. A hung one must not block the next try."""
-        return [s for s in self.ledger.working if s.state is not CLOSING and now < s.due]
-
-    def _throttled_until(self, connecting: int) -> float:
-        ledger = self.ledger
-        if connecting >= (1 if ledger.outage.failure else MANY):
-            return NEVER
-        if connecting < FEW:
-            return -NEVER
+    def _next_connect_at(self, waiter: Waiter, now: float) -> float:
+        ledger = self._ledger
+        jobs = ledger.working.values()
+        connects = [
+            job.expected_by for job in jobs if job.kind is OPENING and now < job.expected_by
+        ]
+        # Callers who connect for themselves cost no thread, and QueuePool lets them all.
+        most = 1 if ledger.backoff.failure else NEVER if waiter.connects_itself else MANY
+        if len(connects) >= most:
+            return min(connects)
+        if len(connects) < FEW:
+            return ledger.backoff.retry_at
         return max(next(iter(ledger.waiters)).since, ledger.handed_over_at) + STANDSTILL
-
-    def set_alarm(self, when: float) -> None:
-        """The last waiter keeps time for the queue, since it will be there longest."""
-        waiter = next(reversed(self.ledger.waiters), None)
-        if waiter and when < waiter.alarm:
-            waiter.alarm = when
-            waiter.wake()
 
     def _make_room(self, now: float) -> None:
         """With a caller waiting, an idle slot must belong to another event loop."""
-        ledger = self.ledger
+        ledger = self._ledger
         if ledger.idle and not ledger.count(CLOSING):
-            ledger.discard(ledger.idle[0], "other loop", now)
+            ledger.discard(ledger.idle[0], Reason.OTHER_LOOP, now)
 
-    def _spend_permit(self, hunger: Hunger) -> bool:
+    def _spend_permit(self, demand: Demand) -> bool:
         if self.permits < 1:
-            self.hunger = hunger
+            self.demand = demand
             return False
         self.permits -= 1
         return True
 
     def spares_missing(self) -> float:
-        ledger = self.ledger
-        if ledger.home is None:
+        ledger = self._ledger
+        if ledger.spares_runtime is None:
             return 0
-        coming = len(ledger.working) - ledger.count(CLOSING)
-        wanted = ledger.options.pool_min_idle - len(ledger.idle) - coming
+        wanted = ledger.options.pool_min_idle - len(ledger.idle) - len(ledger.coming())
         return max(0, min(wanted, ledger.size - len(ledger.slots)))
 
     def _open_spares(self, now: float) -> None:
-        ledger = self.ledger
-        missing = self.spares_missing()
-        if missing and now < ledger.outage.spares_at:
-            ledger.wake_by(ledger.outage.spares_at)
+        ledger, missing = self._ledger, self.spares_missing()
+        if missing and now < ledger.backoff.spares_at:
+            ledger.wake_by(ledger.backoff.spares_at)
             return
-        room = (1 if ledger.outage.failure else FEW) - ledger.count(OPENING)
+        room = (1 if ledger.backoff.failure else FEW) - ledger.count(OPENING)
         for _ in range(int(min(missing, room))):
-            if not self._spend_permit(Hunger.SPARE):
-                return
-            self.open_spare(now)
+            if ledger.spares_runtime and self._spend_permit(Demand.SPARE):
+                ledger.add(ledger.spares_runtime, now)
 
-    def open_spare(self, now: float) -> Slot:
-        slot = self.ledger.add(self.ledger.home, now)
-        slot.due = now + self._connect_due
-        self.ledger.jobs.append(slot)
-        return slot
-
-    def confirm(self, slot: Slot, now: float) -> bool:
-        """A worker is about to connect. False if nobody needs that any more."""
-        ledger = self.ledger
-        if slot.waiter is None:
-            return slot.expires_at > now
-        if slot.waiter not in ledger.waiters:
-            under_way = sum(s.holder is not None for s in self._expected(now) if s is not slot)
-            slot.waiter = next(islice(ledger.waiters, under_way, None), None)
-        return slot.waiter is not None and slot.waiter.home is slot.home
-
-    def connect_failed(
-        self, slot: Slot, failure: Failure, error: BaseException, now: float
-    ) -> bool:
-        """Fail the callers who shouldn't wait any longer. True if anyone got the error."""
-        ledger, opened_for = self.ledger, slot.waiter
-        ledger.counters.connect_failures += 1
-        if slot.state is not OPENING:
+    def claim(self, job: Job, worker: object, now: float) -> bool:
+        """A worker is about to begin a job. False if nobody needs it any more."""
+        ledger = self._ledger
+        if not ledger.claim(job, worker, now):
             return False
-        ledger.requeue_opener(slot)
-        ledger.remove(slot)
-        ledger.outage.note(failure, now, ledger.counters.returns)
-        if ledger.outage.worth_waiting and ledger.options.pool_timeout:
+        if job.kind is OPENING and not self._is_wanted(job, now):
+            ledger.remove(job.slot)
             return False
-        if failure is Failure.FATAL:  # It may be down to that one caller's context.
-            failed = [opened_for] if opened_for and opened_for in ledger.waiters else []
-        else:  # One try stands for everyone who was waiting when it began.
-            failed = [waiter for waiter in ledger.waiters if waiter.since <= slot.born]
-        for waiter in failed:
-            ledger.fail(waiter, error if waiter is opened_for else duplicate(error))
-        return bool(failed)
+        return True
+
+    def _is_wanted(self, job: Job, now: float) -> bool:
+        ledger = self._ledger
+        if job.waiter is None:
+            return job.slot.expires_at > now
+        if job.waiter in ledger.waiters:
+            return True
+        # Its caller has been served, so it passes to the first one with no connect under way.
+        under_way = sum(other.claimed for other in ledger.coming(now) if other is not job)
+        waiter = next(islice(ledger.waiters, under_way, None), None)
+        if waiter is None or waiter.runtime is not job.slot.runtime:
+            return False
+        ledger.reassign(job, waiter)
+        return True
+
+    def connect_failed(self, job: Job, failure: Failure, now: float) -> list[Waiter]:
+        """Returns the callers who should get the error instead of waiting for another try."""
+        ledger = self._ledger
+        if not ledger.open_failed(job, failure, now):
+            return []
+        if ledger.backoff.worth_waiting and ledger.options.pool_timeout:
+            return []
+        if ledger.backoff.failure is None:  # It may be down to that one caller's context.
+            return [job.waiter] if job.waiter and job.waiter in ledger.waiters else []
+        # One try stands for everyone who was waiting when it began.
+        return [waiter for waiter in ledger.waiters if waiter.since <= job.started_at]

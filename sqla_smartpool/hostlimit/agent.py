@@ -17,16 +17,15 @@ from typing import Any, NamedTuple
 
 from sqlalchemy.exc import ArgumentError
 
-from sqla_smartpool.core.planner import Hunger
-from sqla_smartpool.core.slot import CLOSING
+from sqla_smartpool.core.planner import Demand
 from sqla_smartpool.errors import HostLimitError
-from sqla_smartpool.hostlimit.lockfile import HostFile, OpenFiles, Seat, lock_path
-from sqla_smartpool.manager.manager import Broker
-from sqla_smartpool.manager.waiting import timeout_error
+from sqla_smartpool.hostlimit.lockfile import HostFile, OpenFiles, ProcessEntry, lock_path
+from sqla_smartpool.manager.manager import PoolManager
 from sqla_smartpool.options import NEVER, Options
 from sqla_smartpool.runtime.process import this_process
+from sqla_smartpool.runtime.registry import Registry
 from sqla_smartpool.runtime.sockets import wait_readable
-from sqla_smartpool.runtime.threads import Daemon, Registry, clock
+from sqla_smartpool.runtime.threads import Daemon, clock
 
 # A connection unused for less than this is between two statements of a busy process.
 _IDLE = 0.01
@@ -45,7 +44,7 @@ _PIDS_SHOWN = 12
 
 def prepare(
     options: Options, params: Mapping[str, Any], address: Callable[[Any], str | None]
-) -> Callable[[Broker], Member]:
+) -> Callable[[PoolManager], Member]:
     """Check the options now. The function returned joins the group, on first use."""
     if not hasattr(os, "lockf") or not hasattr(os, "mkfifo"):
         raise ArgumentError("pool_host_limit needs POSIX file locks, which this platform lacks")
@@ -57,27 +56,27 @@ def prepare(
     if len(name.encode()) > 80:
         name = f"{name[:16]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
 
-    def join(broker: Broker) -> Member:
+    def join(manager: PoolManager) -> Member:
         path = lock_path(options.pool_host_dir, name)
-        return Member(broker, this_process().services.setdefault(path, Agent(path, name)))
+        return Member(manager, this_process().services.setdefault(path, Agent(path, name)))
 
     return join
 
 
 class Need(NamedTuple):
-    hunger: Hunger
+    demand: Demand
     held: int
 
 
-_NO_NEED = Need(Hunger.NONE, 0)
+_NO_NEED = Need(Demand.NONE, 0)
 
 
 class Member:
     """One pool, as its group's agent sees it."""
 
-    def __init__(self, broker: Broker, agent: Agent) -> None:
-        self.broker, self.ledger, self.planner = broker, broker.ledger, broker.planner
-        self.limit = broker.ledger.options.pool_host_limit or 0
+    def __init__(self, manager: PoolManager, agent: Agent) -> None:
+        self.manager, self.ledger, self.planner = manager, manager.ledger, manager.planner
+        self.limit = manager.ledger.options.pool_host_limit or 0
         self.need = _NO_NEED  # These two are as of the agent's last `look`.
         self.waiting_since = NEVER
         self.is_full = False  # Whether the group had no slot for this pool at the last visit.
@@ -86,13 +85,13 @@ class Member:
         agent.members.add(self)
 
     def report(self, *, again: bool = False) -> None:
-        need = (self.planner.hunger, len(self.ledger.slots))
+        need = (self.planner.demand, len(self.ledger.slots))
         if need != self._known or (again and need != _NO_NEED):
             self._known = Need(*need)
             if not self._agent.wake():
                 seconds = self._agent.step_without_thread()
                 self._known = None
-                self.broker.decide(self.planner.set_alarm, clock() + seconds)
+                self.manager.locked(self.ledger.set_alarm, clock() + seconds)
 
     def describe(self) -> str:
         return self._agent.describe()
@@ -100,13 +99,13 @@ class Member:
     def look(self) -> bool:
         """Bring `need` up to date. False if the pool neither holds nor wants a slot."""
 
-        def under_lock() -> None:  # The planner clears its hunger for a moment as it plans.
-            self.need = self._known = Need(self.planner.hunger, len(self.ledger.slots))
+        def under_lock() -> None:  # The planner clears its demand for a moment as it plans.
+            self.need = self._known = Need(self.planner.demand, len(self.ledger.slots))
             first = next(iter(self.ledger.waiters), None)
             self.waiting_since = first.since if first else NEVER
 
-        self.broker.settle()
-        self.broker.read(under_lock)
+        self.manager.reconcile()
+        self.manager.read(under_lock)
         return self.need != _NO_NEED
 
     def pause_for_new_file(self) -> float:
@@ -116,46 +115,31 @@ class Member:
     def grant(self) -> None:
         """Let it open one connection. If it no longer wants to, the next step frees the lock."""
         self.is_full = False
-        self.broker.decide(self.planner.plan_with_permit, clock())
-        self.broker.settle()
+        self.manager.locked(self.planner.plan_with_permit, clock())
+        self.manager.reconcile()
 
     def give_way(self, turn: float) -> None:
         """Close a connection that is idle, or else the next one back whose turn is over."""
-
-        def choose(now: float) -> bool:
-            ledger = self.ledger
-            ledger.turn = NEVER
-            if turn == NEVER or ledger.count(CLOSING):
-                return False
-            if ledger.idle and now - ledger.idle[0].used_at >= min(_IDLE, turn):
-                ledger.discard(ledger.idle[0], "host limit", now)
-                return True
-            ledger.turn = turn
-            return False
-
-        if self.broker.decide(choose, clock()):
-            self.broker.settle()
+        if self.manager.locked(self.ledger.yield_to_host, min(_IDLE, turn), turn, clock()):
+            self.manager.reconcile()
 
     def refuse(self, error: Callable[[], BaseException], *, after: float = 0) -> None:
         """Fail callers who have waited `after` seconds, and have no connection on its way."""
 
         def fail_waiters(now: float) -> None:
             ledger = self.ledger
-            coming = sum(
-                s.state is not CLOSING and not ledger.is_private(s) for s in ledger.working
-            )
-            for waiter in list(ledger.waiters)[coming:]:
+            for waiter in list(ledger.waiters)[len(ledger.coming()) :]:
                 if now - waiter.since >= after:
                     ledger.fail(waiter, error())
 
-        self.broker.decide(fail_waiters, clock())
+        self.manager.locked(fail_waiters, clock())
 
     def note_full(self) -> None:
         """Whoever can't wait for a slot needn't: `warm`, and callers with pool_timeout=0."""
-        self.is_full = self.need.hunger is not Hunger.NONE
-        self.broker.decide(self.ledger.wake_watchers)
-        if not self.ledger.options.pool_timeout and self.need.hunger is Hunger.CALLER:
-            self.refuse(lambda: timeout_error(self.broker), after=_IDLE_HANDOVER)
+        self.is_full = self.need.demand is not Demand.NONE
+        self.manager.locked(self.ledger.wake_watchers)
+        if not self.ledger.options.pool_timeout and self.need.demand is Demand.CALLER:
+            self.refuse(lambda: self.manager.timeout_error(None), after=_IDLE_HANDOVER)
 
 
 class Visit(NamedTuple):
@@ -178,27 +162,27 @@ class Agent(Daemon):
         self._files = OpenFiles.here()
         self._waiting_since = 0.0  # Our place in the host's queue. 0 if we have none.
         self._limit = self._largest_limit = 0
-        self._holders: list[Seat] = []
+        self._holders: list[ProcessEntry] = []
         self._trouble = ""  # Why the last visit failed.
         self._warned_of: set[int] = set()
 
     def describe(self) -> str:
-        pids = [f"{seat.pid} ({seat.held})" for seat in self._holders]
+        pids = [f"{entry.pid} ({entry.held})" for entry in self._holders]
         shown = ", ".join(pids[:_PIDS_SHOWN]) + (", ..." if len(pids) > _PIDS_SHOWN else "")
         subject = f"pool_host_limit={self._limit} of group {self._group!r}"
         return self._trouble or f"{subject} is held by pids: {shown or 'none just now'}."
 
-    def ring(self) -> None:
+    def cut_sleep(self) -> None:
         if file := self._files.get(self._path):
-            file.ring(file.seat)
+            file.wake(file.number)
 
     def sleep(self, seconds: float) -> None:
-        bell = self._files[self._path].bell if self._path in self._files else None
-        if bell is None:
+        wake_pipe = self._files[self._path].wake_pipe if self._path in self._files else None
+        if wake_pipe is None:
             time.sleep(seconds)
-        elif wait_readable(bell, seconds):
+        elif wait_readable(wake_pipe, seconds):
             with contextlib.suppress(BlockingIOError):
-                os.read(bell, 4096)
+                os.read(wake_pipe, 4096)
 
     def step_without_thread(self) -> float:
         """At interpreter shutdown no thread can start, so a waiter takes the steps itself."""
@@ -217,11 +201,11 @@ class Agent(Daemon):
             self._leave()
             return NEVER
         # The first is next to be served: the longest waiter, or else a pool that lacks spares.
-        members.sort(key=lambda member: (-member.need.hunger, member.waiting_since))
+        members.sort(key=lambda member: (-member.need.demand, member.waiting_since))
         first = members[0]
         try:
             with self._files.mutex:
-                visit = self._visit(self._seated_file(), members)
+                visit = self._visit(self._joined_file(), members)
         except OSError as error:
             self._fail(members, error)
             return _RECHECK
@@ -231,7 +215,7 @@ class Agent(Daemon):
             first.grant()
             return 0
         for member in members:
-            sibling_waits = member is not first and first.need.hunger is Hunger.CALLER
+            sibling_waits = member is not first and first.need.demand is Demand.CALLER
             member.give_way(visit.turn if visit.must_give_way or sibling_waits else NEVER)
             if not visit.paused:
                 member.note_full()
@@ -241,10 +225,10 @@ class Agent(Daemon):
         directory = self._path.parent
         self._trouble = f"pool_host_limit can't use {directory} (see pool_host_dir): {error}"
         for member in members:
-            if member.need.hunger is Hunger.CALLER:
+            if member.need.demand is Demand.CALLER:
                 member.refuse(lambda: HostLimitError(self._trouble))
 
-    def _seated_file(self) -> HostFile:
+    def _joined_file(self) -> HostFile:
         if self._path in self._files and self._files[self._path].was_deleted():
             self._files.pop(self._path).close()
         if self._path not in self._files:
@@ -253,29 +237,29 @@ class Agent(Daemon):
 
     def _visit(self, file: HostFile, members: list[Member]) -> Visit:
         """Match our locks to our slots, take one more if it is our turn, and tell the others."""
-        now, others, hunger = time.time(), file.others(), members[0].need.hunger
+        now, others, demand = file.now(), file.others(), members[0].need.demand
         own_limit = self._agree_on_limit(file, members, others)
         held = sum(member.need.held for member in members)
         freed = len(file.slots) > held
         over_limit = not self._match_locks(file, held)
 
         queue = file.queue(others, now)
-        ahead = sum(seat.waiting_since < (self._waiting_since or NEVER) for seat in queue)
+        ahead = sum(entry.waiting_since < (self._waiting_since or NEVER) for entry in queue)
         paused = 0 <= now - file.born < members[0].pause_for_new_file()
-        may_take = bool(hunger) and not (ahead or paused or over_limit)
+        may_take = bool(demand) and not (ahead or paused or over_limit)
         took = may_take and file.take_slot(self._limit, self._largest_limit)
-        waits = hunger is Hunger.CALLER and not took
+        waits = demand is Demand.CALLER and not took
         joins_queue = waits and not self._waiting_since
         self._waiting_since = (self._waiting_since or now) if waits else 0.0
 
         next_in = min(_POLL * (1 + ahead), _SLOWEST_POLL) if waits else _RECHECK
         file.publish(own_limit, bool(queue), self._waiting_since, now + next_in + _HEARTBEAT_SLACK)
         if queue and (freed or took):
-            file.ring(queue[0].number)
-        if hunger and not took:
+            file.wake(queue[0].number)
+        if demand and not took:
             self._find_holders(file, alert=waits and not ahead and not paused)
 
-        if joins_queue:  # A slot freed just before our place was published rang nobody.
+        if joins_queue:  # A slot freed just before our place was published woke nobody.
             next_in = 0
         elif held and (queue or waits or over_limit):
             next_in = _POLL
@@ -292,20 +276,22 @@ class Agent(Daemon):
         return True
 
     def _find_holders(self, file: HostFile, *, alert: bool) -> None:
-        self._holders = [seat for seat in file.seats() if seat.held and file.is_alive(seat)]
-        for seat in self._holders:
-            if alert and not seat.alert and seat.number != file.seat:
-                file.ring(seat.number)
+        self._holders = [entry for entry in file.entries() if entry.held and file.is_alive(entry)]
+        for entry in self._holders:
+            if alert and not entry.alert and entry.number != file.number:
+                file.wake(entry.number)
 
-    def _agree_on_limit(self, file: HostFile, members: list[Member], others: list[Seat]) -> int:
+    def _agree_on_limit(
+        self, file: HostFile, members: list[Member], others: list[ProcessEntry]
+    ) -> int:
         """The smallest limit of any pool that holds or wants a slot binds all. Returns our own."""
         limits = {member.limit for member in members}
         own = min(limits)
-        limits |= {seat.limit for seat in others if seat.limit != own and file.is_alive(seat)}
+        limits |= {entry.limit for entry in others if entry.limit != own and file.is_alive(entry)}
         self._limit, self._largest_limit = min(limits), max(limits)
         if len(limits) > 1 and limits != self._warned_of:
             self._warned_of = limits
-            members[0].broker.pool.logger.warning(
+            members[0].manager.logger.warning(
                 "Group %r has pool_host_limit values %s; the smallest applies",
                 self._group,
                 sorted(limits),
@@ -318,7 +304,7 @@ class Agent(Daemon):
             if file := self._files.pop(self._path, None):
                 queue = []
                 with contextlib.suppress(OSError):
-                    queue = file.queue(file.others(), time.time())
+                    queue = file.queue(file.others(), file.now())
                 file.close()
                 if queue:
-                    file.ring(queue[0].number)
+                    file.wake(queue[0].number)

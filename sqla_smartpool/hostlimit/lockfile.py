@@ -1,9 +1,9 @@
 """The lock file that a host group shares. The kernel frees a dead process's locks.
 
-A process in the group has a seat: a locked record in the file, saying what it holds and since
-when it has waited, and a named pipe that others ring to wake it. A slot is one locked byte past
-the records. These are POSIX record locks, which a forked child doesn't inherit. They belong to
-the process and end when it closes any descriptor of the file, so a process opens it only once.
+A process in the group has an entry: a locked record in the file, saying what it holds and since
+when it has waited, and a named pipe that others write to, to wake it. A slot is one locked byte
+past the records. These are POSIX record locks, which a forked child doesn't inherit. They belong
+to the process and end when it closes any descriptor of the file, so a process opens it only once.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _LONGEST_HEARTBEAT = 2.0
 _SUFFIX = ".lock"
 
 
-class Seat(NamedTuple):
+class ProcessEntry(NamedTuple):
     number: int
     pid: int
     limit: int
@@ -42,7 +42,7 @@ class Seat(NamedTuple):
 
 
 class OpenFiles(dict[Path, "HostFile"]):
-    """The lock files that this process is seated in."""
+    """The lock files that this process has an entry in."""
 
     def __init__(self) -> None:
         self.mutex = threading.Lock()  # Held for every use of a HostFile.
@@ -78,15 +78,15 @@ def _open(path: Path, flags: int) -> int:
 class HostFile:
     def __init__(self, path: Path, *, create: bool) -> None:
         self.path = path
-        self.seat: int | None = None
+        self.number: int | None = None
         self.slots: list[int] = []
-        self.bell: int | None = None
+        self.wake_pipe: int | None = None
         self.born = 0.0
         self._fd = _open(path, os.O_RDWR | os.O_CREAT if create else os.O_RDONLY)
 
     @classmethod
     def join(cls, path: Path) -> HostFile:
-        """Make the file and its directory if need be, and take a seat."""
+        """Make the file and its directory if need be, and take an entry."""
         directory = path.parent
         mode = 0o700 if directory == default_directory() else 0o777
         directory.mkdir(mode, parents=True, exist_ok=True)
@@ -95,10 +95,10 @@ class HostFile:
         file = cls(path, create=True)
         try:
             if os.fstat(file._fd).st_size < _BIRTH.size:
-                os.pwrite(file._fd, _BIRTH.pack(min(last_change, time.time())), 0)
+                os.pwrite(file._fd, _BIRTH.pack(min(last_change, file.now())), 0)
             (file.born,) = _BIRTH.unpack(os.pread(file._fd, _BIRTH.size, 0))
             file._share(file._fd)
-            file._sit_down()
+            file._add_entry()
         except BaseException:
             file.close()
             raise
@@ -112,6 +112,11 @@ class HostFile:
             return False
         return True
 
+    def now(self) -> float:
+        """The time of day by the kernel. Python's own may be frozen or faked in one process."""
+        os.utime(self._fd)
+        return os.fstat(self._fd).st_mtime
+
     def was_deleted(self) -> bool:
         try:
             return not os.path.samestat(os.fstat(self._fd), self.path.stat())
@@ -120,49 +125,53 @@ class HostFile:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            if self.seat is not None and not self.was_deleted():
-                os.pwrite(self._fd, bytes(_RECORD.size), self.seat * _RECORD.size)
-                self._bell_path(self.seat).unlink()
+            if self.number is not None and not self.was_deleted():
+                os.pwrite(self._fd, bytes(_RECORD.size), self.number * _RECORD.size)
+                self._pipe_path(self.number).unlink()
         os.close(self._fd)
-        if self.bell is not None:
-            os.close(self.bell)
+        if self.wake_pipe is not None:
+            os.close(self.wake_pipe)
 
-    # Seats
+    # Entries
 
-    def seats(self) -> list[Seat]:
+    def entries(self) -> list[ProcessEntry]:
         """Every written record. Those of killed processes remain: ask `is_alive`."""
         size = os.fstat(self._fd).st_size // _RECORD.size * _RECORD.size
         records = enumerate(_RECORD.iter_unpack(os.pread(self._fd, size, 0)))
-        return [Seat(number, *record) for number, record in records if number and record[0]]
+        return [ProcessEntry(number, *record) for number, record in records if number and record[0]]
 
-    def others(self) -> list[Seat]:
-        return [seat for seat in self.seats() if seat.number != self.seat]
+    def others(self) -> list[ProcessEntry]:
+        return [entry for entry in self.entries() if entry.number != self.number]
 
-    def is_alive(self, seat: Seat) -> bool:
-        return seat.number == self.seat or not self._lock(os.F_TEST, seat.number * _RECORD.size)
+    def is_alive(self, entry: ProcessEntry) -> bool:
+        return entry.number == self.number or not self._lock(os.F_TEST, entry.number * _RECORD.size)
 
-    def queue(self, seats: list[Seat], now: float) -> list[Seat]:
+    def queue(self, entries: list[ProcessEntry], now: float) -> list[ProcessEntry]:
         """Those that wait and aren't stopped, longest first. The first is known to be alive."""
         queue = sorted(
-            (s for s in seats if s.waiting_since and 0 < s.awake_until - now < _LONGEST_HEARTBEAT),
-            key=lambda seat: seat.waiting_since,
+            (
+                s
+                for s in entries
+                if s.waiting_since and 0 < s.awake_until - now < _LONGEST_HEARTBEAT
+            ),
+            key=lambda entry: entry.waiting_since,
         )
         while queue and not self.is_alive(queue[0]):
             del queue[0]
         return queue
 
-    def _sit_down(self) -> None:
-        taken = {seat.number for seat in self.seats() if self.is_alive(seat)}
+    def _add_entry(self) -> None:
+        taken = {entry.number for entry in self.entries() if self.is_alive(entry)}
         number = 1
         while number in taken or not self._lock(os.F_TLOCK, number * _RECORD.size):
             number += 1
-        self.seat = number
+        self.number = number
         with contextlib.suppress(FileExistsError):  # A killed process left it, and it will do.
-            os.mkfifo(self._bell_path(number))
-        self.bell = _open(self._bell_path(number), os.O_RDWR)
-        if not stat.S_ISFIFO(os.fstat(self.bell).st_mode):
-            raise FileExistsError(f"{self._bell_path(number)} is not a named pipe")
-        self._share(self.bell)
+            os.mkfifo(self._pipe_path(number))
+        self.wake_pipe = _open(self._pipe_path(number), os.O_RDWR)
+        if not stat.S_ISFIFO(os.fstat(self.wake_pipe).st_mode):
+            raise FileExistsError(f"{self._pipe_path(number)} is not a named pipe")
+        self._share(self.wake_pipe)
 
     def _share(self, fd: int) -> None:
         """Whoever may write to the directory may use its files, whatever our umask."""
@@ -172,23 +181,23 @@ class HostFile:
             os.fchmod(fd, status.st_mode & 0o644 | writers | writers << 1)
 
     def publish(self, limit: int, alert: bool, waiting_since: float, awake_until: float) -> None:
-        assert self.seat is not None
+        assert self.number is not None
         held = len(self.slots)
         record = _RECORD.pack(os.getpid(), limit, held, alert, waiting_since, awake_until)
-        os.pwrite(self._fd, record, self.seat * _RECORD.size)
+        os.pwrite(self._fd, record, self.number * _RECORD.size)
 
-    def _bell_path(self, number: int) -> Path:
+    def _pipe_path(self, number: int) -> Path:
         return self.path.with_suffix(f".{number}.bell")
 
-    def ring(self, number: int | None) -> None:
+    def wake(self, number: int | None) -> None:
         """Only a short cut: a process that misses it looks again soon."""
         if number is not None:
             with contextlib.suppress(OSError):
-                bell = _open(self._bell_path(number), os.O_RDWR)
+                wake_pipe = _open(self._pipe_path(number), os.O_RDWR)
                 try:
-                    os.write(bell, b"!")
+                    os.write(wake_pipe, b"!")
                 finally:
-                    os.close(bell)
+                    os.close(wake_pipe)
 
     # Slots
 
@@ -235,22 +244,22 @@ def survey(directory: str | None) -> list[Group]:
         raise HostLimitError(f"Can't read the host groups in {folder}: {error}") from error
 
 
-def _survey_file(path: Path, seated: HostFile | None) -> Group:
-    file, now = seated or HostFile(path, create=False), time.time()
+def _survey_file(path: Path, joined: HostFile | None) -> Group:
+    file, now = joined or HostFile(path, create=False), time.time()
     try:
-        seats = [seat for seat in file.seats() if file.is_alive(seat)]
+        entries = [entry for entry in file.entries() if file.is_alive(entry)]
         holders: Counter[int] = Counter()  # Processes in different containers can share a pid.
         waiters: dict[int, float] = {}
-        for seat in seats:
-            holders[seat.pid] += seat.held
-        for seat in file.queue(seats, now):
-            waiters.setdefault(seat.pid, now - seat.waiting_since)
+        for entry in entries:
+            holders[entry.pid] += entry.held
+        for entry in file.queue(entries, now):
+            waiters.setdefault(entry.pid, now - entry.waiting_since)
         return Group(
             name=unquote(path.name.removesuffix(_SUFFIX)),
-            limit=min((seat.limit for seat in seats), default=None),
+            limit=min((entry.limit for entry in entries), default=None),
             holders=dict(+holders),
             waiters=waiters,
         )
     finally:
-        if not seated:
+        if not joined:
             file.close()

@@ -3,198 +3,282 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
-import os
-from typing import Any
+import traceback
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import exc
-from sqlalchemy.engine import Dialect
-from sqlalchemy.pool import Pool
 
 from sqla_smartpool.core.backoff import Failure
-from sqla_smartpool.core.slot import Slot
-from sqla_smartpool.drivers import Driver
-from sqla_smartpool.drivers import sqlite_fork as sqlite
-from sqla_smartpool.manager.engine_state import Lineage
+from sqla_smartpool.core.slot import LOST, Deadline, Reason, Slot
 from sqla_smartpool.options import JOB_LIMIT, NEVER, Options
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
-from sqla_smartpool.runtime.loops import EventLoop, can_await
-from sqla_smartpool.runtime.sockets import Socket, await_hang_up
+from sqla_smartpool.runtime.loops import EventLoop, time_limit
+from sqla_smartpool.runtime.sockets import Socket, wait_for_server_close
 from sqla_smartpool.runtime.threads import clock
-from sqla_smartpool.sqla import compat as internals
-from sqla_smartpool.sqla.compat import Record
+from sqla_smartpool.sqla import compat
+from sqla_smartpool.sqla.compat import Arguments
+from sqla_smartpool.sqla.record import Record
+
+if TYPE_CHECKING:
+    from sqla_smartpool.manager.manager import PoolManager
+
+# Parameters with which a driver calls the user's code while it connects.
+_CALLBACKS = ("connection_factory", "connection_class", "async_creator_fn", "password")
 
 
 class Connector:
-    def __init__(self, pool: Pool, driver: Driver, options: Options, lineage: Lineage) -> None:
-        self.pid = os.getpid()
-        self.pool = pool
-        self.driver = driver
-        self.lineage = lineage
-        self.dialect = dialect = internals.dialect_of(pool)
-        self.driver_error: Any = getattr(getattr(dialect, "dbapi", None), "Error", ())
-        self.rollback_limit = options.stuck_after if driver.rolls_back_at_once else NEVER
-        self.is_sqlite = getattr(dialect, "name", None) == "sqlite"
-        self._connect_limit = math.ceil(options.stuck_after)
-        self._sees_off = options.pool_background and not driver.in_process
+    def __init__(self, manager: PoolManager, options: Options) -> None:
+        self._manager = manager
+        self._driver, self._dialect, self._logger = manager.driver, manager.dialect, manager.logger
+        self._factory = compat.Factory(manager.pool)
+        self._on_worker = manager.has_workers and manager.driver.connects_on_worker
+        # Long after the pool has given a connect's slot away, so that a late one can still be used.
+        self._connect_limit = math.ceil(4 * options.io_timeout)
+        self._checkout_limit = min(options.pool_timeout or NEVER, options.io_timeout)
+        self._always_needs_caller = not (
+            self._factory.is_stock and self.worker_can_connect(Arguments([], self._factory.params))
+        )
         self._unused_records: list[Record] = []
+        self.forget_server()
+
+    def forget_server(self) -> None:
+        self.behind_pooler: bool | None = None  # None until a connection has looked.
+        self._may_prepare = True
+        self._lost_probes = 0
 
     # Opening
 
-    def open(self, slot: Slot) -> None:
-        try:
-            record = self._unused_records.pop()
-        except IndexError:
-            record = Record(self.pool, self)
-        record.slot, slot.record = slot, record
-        try:
-            if self.is_sqlite:
-                sqlite.close_inherited()
-            record.open()
-            if self.is_sqlite:
-                record.files = sqlite.files_of(record.live)
-                record.read_only = sqlite.forbid_unsafe_writes(record.files, record.live)
-        except BaseException:
-            if record.socket and not record.socket.is_open():  # The server went, under a listener.
-                record.adopted = False
-            record.dbapi_connection = None
-            self._abort(record)
-            raise
-        self.lineage.has_connected = True
+    def needs_caller(self) -> bool:
+        """Whether a connect must begin in the thread of the caller who wants it."""
+        factory = self._factory
+        return self._always_needs_caller or not factory.is_stock or bool(factory.listeners)
 
-    def add_timeouts(self, record: Record, params: dict[str, Any]) -> None:
-        """So that a worker which the pool has given up on also ends."""
-        names = self.driver.timeout_params()
-        record.added_params = {name: self._connect_limit for name in names if name not in params}
-        params.update(record.added_params)
-        record.params = params
+    def worker_can_connect(self, arguments: Arguments) -> bool:
+        calls_back = any(callable(arguments.params.get(name)) for name in _CALLBACKS)
+        return self._on_worker and not calls_back and compat.is_sqlalchemys(self._dialect.connect)
 
-    def adopt(self, record: Record) -> None:
+    def attach_record(self, slot: Slot) -> Record:
+        """Called under the lock, like `recycle_record`."""
+        manager = self._manager
+        record = (
+            self._unused_records.pop() if self._unused_records else Record(manager.pool, manager)
+        )
+        record.begin(slot)
+        manager.ledger.attach(slot, record)
+        return record
+
+    def recycle_record(self, slot: Slot) -> None:
+        if record := slot.record:
+            self._manager.ledger.attach(slot, None)
+            self._unused_records.append(record)
+
+    def run_users_part(self, record: Record) -> Arguments | None:
+        """Run the `creator` or the `do_connect` listeners. None if they made the connection."""
+        self._driver.release_inherited()
+        arguments = self._factory.begin(record)
+        if arguments is None:
+            self._prepare_connection(record, self._factory.params, {})
+        return arguments
+
+    def connect(self, record: Record, arguments: Arguments, *, on_worker: bool) -> None:
+        """The driver's own connect. If the user has set a timeout, the pool adds none."""
+        timeouts = self._driver.timeouts(arguments, self._connect_limit)
+        hurried = (
+            self._driver.failover_attempts(arguments, self._checkout_limit) if timeouts else []
+        )
+        # The last attempt gives each host its full time, in case the first was only slow.
+        ran_out = False
+        for added, seconds in [*hurried, (timeouts, NEVER)]:
+            started = clock()
+            try:
+                with self._time_limit(arguments, on_worker):
+                    self._factory.connect(record, arguments.args, arguments.params | added)
+                break
+            except Exception as error:
+                ran_out = ran_out or clock() - started >= seconds / 2
+                if (
+                    seconds == NEVER
+                    or not ran_out
+                    or self._driver.classify(error) is not Failure.DOWN
+                ):
+                    raise
+                raise_if_interrupted(error)
+        self._prepare_connection(record, arguments.params, added)
+
+    def _time_limit(
+        self, arguments: Arguments, on_worker: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        if on_worker and self._driver.needs_cancelling:
+            return time_limit(
+                max(self._connect_limit, arguments.params.get("connect_timeout") or 0)
+            )
+        return contextlib.nullcontext()
+
+    def _prepare_connection(
+        self, record: Record, params: Mapping[str, Any], added: Mapping[str, Any]
+    ) -> None:
         """Get a new connection ready, before any listener uses it."""
-        connection = record.live
+        connection, driver = record.raw_connection, self._driver
+        self._manager.engine.has_connected = True
+        self._logger.debug("Created new connection %r", connection)
         self.find_socket(record)
-        if record.socket:
-            self.driver.clear_timeout(connection, record.added_params)
-            record.cancel_key = self.driver.cancel_key(connection)
-            if self.lineage.behind_pooler is None:
-                self.lineage.behind_pooler = self.driver.is_behind_pooler(connection)
-            elif self.lineage.behind_pooler:
-                self.driver.wait_for_server(connection)
-            if self.lineage.behind_pooler:
-                self.driver.adapt_to_pooler(connection, record.params)
-                internals.avoid_setup_transactions(self.dialect, connection)
-        record.params = record.added_params = {}  # They hold the password.
-        record.adopted = True
+        if record.socket is None:
+            return
+        driver.clear_timeout(connection, added)
+        raw = self._dialect.get_driver_connection(connection)
+        record.is_stock = type(raw).__module__.partition(".")[0] == driver.package
+        # A pooler lets a client in before it has a server for it, so each connection asks again.
+        if self.behind_pooler is not False and not driver.in_transaction(connection):
+            self._look_for_pooler(record, record.socket)
+        if self.behind_pooler:
+            if not self._may_prepare:
+                driver.stop_preparing(connection, params)
+            compat.avoid_setup_transactions(self._dialect, connection)
+
+    def _look_for_pooler(self, record: Record, socket: Socket) -> None:
+        connection, driver, is_first = record.raw_connection, self._driver, not self.behind_pooler
+        try:
+            if driver.is_behind_pooler(connection) and is_first:
+                self._may_prepare = driver.carries_prepared_statements(connection)
+                self.behind_pooler = True
+        except Exception as error:
+            raise_if_interrupted(error)
+            self._logger.debug("Can't tell whether there is a pooler", exc_info=True)
+            if not driver.still_has(connection, socket.fd) or socket.is_readable():
+                self._lost_probes += 1
+                if (
+                    self._lost_probes > 1 and is_first
+                ):  # The question itself seems to end connections.
+                    self.behind_pooler = False
+                raise
+        if self.behind_pooler is None:
+            self.behind_pooler = False
 
     def find_socket(self, record: Record) -> None:
         try:
-            fd = self.driver.fileno(record.live)
+            fd = self._driver.fileno(record.raw_connection)
         except Exception as error:  # The user's factory may have wrapped it.
             raise_if_interrupted(error)
             fd = -1
         record.socket = Socket(fd) if fd >= 0 else None
 
+    def set_up(self, record: Record) -> None:
+        """The last step of a connect: the `connect` listeners."""
+        record.run_connect_listeners()
+        try:
+            record.driver_notes = self._driver.take_notes(record.raw_connection)
+        except Exception as error:  # The user's factory may have wrapped it.
+            raise_if_interrupted(error)
+
     def classify(self, record: Record, error: BaseException) -> Failure:
         cause = error.orig if isinstance(error, exc.DBAPIError) and error.orig else error
-        if record.adopted:  # From a listener. It counts only if the server went away under it.
-            transient = isinstance(cause, self.driver_error) and self.dialect.is_disconnect(
-                cause, None, None
-            )
-        elif self.dialect.is_async:  # These let the network's and the server's errors out bare.
-            transient = hasattr(cause, "sqlstate") or isinstance(
-                cause, (self.driver_error, OSError, asyncio.TimeoutError)
-            )
-        else:
-            transient = isinstance(cause, (self.driver_error, ConnectionError, TimeoutError))
-        if not transient or self.driver.in_process:
+        if self._driver.in_process or not self._is_from_driver(cause):
             return Failure.FATAL
-        failure = self.driver.classify(cause)
-        probably_a_typo = failure is Failure.DOWN and not self.lineage.has_connected
+        if record.raw_connection is not None:  # It counts only if the server went away meanwhile.
+            gone = record.socket and (not record.socket.is_open() or record.socket.is_readable())
+            lost = gone or self._dialect.is_disconnect(cause, None, None)
+            return Failure.DOWN if lost else Failure.FATAL
+        failure = self._driver.classify(cause)
+        probably_a_typo = failure is Failure.DOWN and not self._manager.engine.has_connected
         return Failure.FATAL if probably_a_typo else failure
+
+    def _is_from_driver(self, error: BaseException) -> bool:
+        """Async drivers let the network's errors out bare, and so may the user's own code."""
+        if isinstance(error, self._manager.driver_error):
+            return True
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        modules = {str(frame.f_globals.get("__name__")) for frame in frames}
+        in_driver = time_limit.__module__ in modules or any(
+            module.partition(".")[0] == self._driver.package for module in modules
+        )
+        is_bare = isinstance(error, OSError | asyncio.TimeoutError) or hasattr(error, "sqlstate")
+        return in_driver and is_bare
 
     # Closing
 
     def close(self, slot: Slot) -> None:
         """The closing job. Whatever the holder has done of it already is not done again."""
-        if slot.record is not None:
+        if record := slot.record:
             try:
-                slot.record.close()
+                record.announce_close()
             finally:
-                self.hang_up(slot.record, in_job=True)
+                self.close_connection(record)
 
-    def hang_up(self, record: Record, *, in_job: bool = False) -> None:
-        connection, slot = record.live, record.slot
-        # An async close is left to the job, which the holder's cancellation can't reach.
-        if connection is None or (self.dialect.is_async and not in_job):
+    def close_connection(self, record: Record) -> None:
+        connection, slot, manager = record.raw_connection, record.slot, self._manager
+        if connection is None:
             return
-        self.pool.logger.debug("Closing connection %r (reason: %s)", connection, slot.reason)
-        if self.dialect.is_async and (slot.lost or not can_await(slot.home)):
-            self._abort(record)
+        self._logger.debug("Closing connection %r (reason: %s)", connection, slot.reason.value)
+        lost = slot.health is LOST
+        if manager.is_async and (lost or not manager.can_drive(slot.runtime)):
+            self.abort(record)
             return
-        slot.deadline = min(slot.deadline, clock() + JOB_LIMIT)
+        manager.set_deadline(slot, Deadline(clock() + JOB_LIMIT))
         try:
-            if record.socket and slot.lost:
-                record.socket.cut()
+            if record.socket and lost:
+                record.socket.shutdown()
             elif record.socket:
                 self._prepare_close(record, record.socket)
-            if record.invalidated and not self.driver.in_process:
-                self.dialect.do_terminate(connection)
+            if record.invalidated and not self._driver.in_process:
+                self._dialect.do_terminate(connection)
             else:
-                self.dialect.do_close(connection)
-            record.live = None
+                self._dialect.do_close(connection)
+            record.raw_connection = None
         except BaseException as error:
-            self._abort(record)
+            self.abort(record)
             raise_if_interrupted(error)
-            self.pool.logger.debug("Exception closing connection %r", connection, exc_info=True)
+            # A connection that the pool knows to be dead is expected to fail its goodbye.
+            log = (
+                self._logger.debug
+                if slot.health is LOST or slot.reason is Reason.DEAD
+                else self._logger.error
+            )
+            log("Exception closing connection %r", connection, exc_info=True)
 
     def _prepare_close(self, record: Record, socket: Socket) -> None:
         try:
-            self.driver.cancel_statement(record.live, record.cancel_key, JOB_LIMIT / 2)
+            self._driver.cancel_statement(record.raw_connection, record.driver_notes, JOB_LIMIT / 2)
         except Exception as error:
             raise_if_interrupted(error)
-        if self._sees_off:
-            record.twin = socket.twin()
+        if self._manager.has_workers:
+            record.dup = socket.dup()
 
-    def _abort(self, record: Record) -> None:
-        """Close without waiting for anything."""
-        connection, home = record.live, record.slot.home
+    def abort(self, record: Record) -> None:
+        """Close without waiting for anything, and without telling the listeners."""
+        connection, runtime = record.raw_connection, record.slot.runtime
+        record.dbapi_connection = None
         if connection is None:
             return
         if record.socket:
-            record.socket.cut()
-        record.live = None
+            record.socket.shutdown()
+        record.raw_connection = None
 
         def free() -> None:
             try:
-                (self.driver.abort if self.dialect.is_async else self.dialect.do_close)(connection)
+                (self._driver.abort if self._dialect.is_async else self._dialect.do_close)(
+                    connection
+                )
             except Exception as error:
                 raise_if_interrupted(error)
 
-        if not isinstance(home, EventLoop) or home.is_current or not home.call(free):
+        if not isinstance(runtime, EventLoop) or runtime.is_current or not runtime.call(free):
             free()
 
-    def see_off(self, slot: Slot, *, wait: bool) -> None:
+    def wait_for_server_close(self, slot: Slot, *, wait: bool) -> None:
         """Wait, briefly, until the server has let go of a closed connection."""
         record = slot.record
-        if record is None or record.twin is None:
+        if record is None or record.dup is None:
             return
-        on_loop = self.dialect.is_async
-        with record.twin as twin:
-            record.twin = None
-            if wait and (not on_loop or can_await(slot.home)):
-                await_hang_up(twin, min(slot.deadline, clock() + JOB_LIMIT), on_loop=on_loop)
+        with record.dup as dup:
+            record.dup = None
+            if wait and self._manager.can_drive(slot.runtime):
+                until = slot.deadline.at if slot.deadline else NEVER
+                on_loop = self._manager.is_async
+                wait_for_server_close(dup, min(until, clock() + JOB_LIMIT), on_loop=on_loop)
 
-    def is_finished(self, slot: Slot) -> bool:
+    def is_closed(self, slot: Slot) -> bool:
         record = slot.record
-        return record is None or (record.live is None and record.twin is None)
-
-    def reuse_record(self, slot: Slot) -> None:
-        record, slot.record = slot.record, None
-        if record is not None:
-            record.wipe()
-            self._unused_records.append(record)
-
-
-def before_connect(dialect: Dialect, record: Any, args: Any, params: dict[str, Any]) -> None:
-    if isinstance(record, Record) and isinstance(record.keeper, Connector):
-        record.keeper.add_timeouts(record, params)
+        return record is None or (record.raw_connection is None and record.dup is None)

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from sqla_smartpool.core.ledger import Ledger
-from sqla_smartpool.core.slot import HELD, OPENING, Slot
+from sqla_smartpool.core.slot import OPENING, Ticket
 from sqla_smartpool.errors import PoolTimeoutError
 from sqla_smartpool.options import NEVER, Options
 from sqla_smartpool.runtime.threads import clock
@@ -79,17 +79,19 @@ def _name(caller: Any) -> str:
     return f"task {one_line(task.get_name(), 60)}" if task else "a finished task"
 
 
-def _holder(slot: Slot) -> str:
-    place = "taken while the pool was at most half full"
-    if slot.site:
-        file, line, function = slot.site
-        place = f"taken at {one_line(file, 120)}:{line} in {one_line(function, 60)}"
-    return f"{_name(slot.caller)} for {clock() - slot.taken_at:.1f} s, {place}"
+def _holder(ticket: Ticket) -> str:
+    held = f"{_name(ticket.caller)} for {clock() - ticket.taken_at:.1f} s"
+    return f"{held}, taken at {_place(ticket.site)}" if ticket.site else held
 
 
-def leak(slot: Slot, options: Options) -> str:
+def _place(site: tuple[str, int, str]) -> str:
+    file, line, function = site
+    return f"{one_line(file, 120)}:{line} in {one_line(function, 60)}"
+
+
+def leak(ticket: Ticket, options: Options) -> str:
     limit = options.pool_leak_threshold
-    return f"A connection is held past pool_leak_threshold ({limit:g} s) by {_holder(slot)}"
+    return f"A connection is held past pool_leak_threshold ({limit:g} s) by {_holder(ticket)}"
 
 
 def status(ledger: Ledger) -> str:
@@ -113,12 +115,14 @@ def timeout(
         opening = f"Timed out after {options.pool_timeout:g} s in the {phase} phase"
     lines = [f"{opening}: {status(ledger)}.", detail]
 
-    held = [slot for slot in ledger.slots if slot.state is HELD and slot.dirty]
+    held = ledger.holders()
     shown = heapq.nsmallest(_HOLDERS_SHOWN, held, key=attrgetter("taken_at"))
-    if not any(slot.site for slot in shown):  # Add the oldest that can be placed.
-        shown += heapq.nsmallest(1, (s for s in held if s.site), key=attrgetter("taken_at"))
-    lines += [f"  Held by {_holder(slot)}" for slot in shown]
-    if own := sum(slot.caller == caller for slot in held):
+    if not any(ticket.site for ticket in shown):  # Add the oldest that can be placed.
+        shown += heapq.nsmallest(1, (t for t in held if t.site), key=attrgetter("taken_at"))
+    lines += [f"  Held by {_holder(ticket)}" for ticket in shown]
+    if not all(ticket.site for ticket in shown):
+        lines.append("To see where every connection was taken, set pool_leak_threshold.")
+    if own := sum(ticket.caller == caller for ticket in held):
         lines.append(f"This caller already holds {own} itself, so it may be waiting for itself.")
     if last_error:
         lines.append(f"Last connect error: {one_line(last_error)}")

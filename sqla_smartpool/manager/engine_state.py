@@ -1,4 +1,4 @@
-"""What an engine's pools share: `dispose()` replaces the pool, but not what it has learnt."""
+"""What an engine's pools share: `dispose()` replaces the pool, but not its history."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from sqla_smartpool.stats import Counters
 Observer = Callable[[str, float], None]
 
 
-class Lineage:
+class EngineState:
     def __init__(self) -> None:
         self.has_connected = False
-        self.behind_pooler: bool | None = None
-        self.listening = False  # Whether the dialect has the pool's listeners.
+        self.listening = False  # Whether the dialect has the pool's `handle_error` listener.
         self.observers: list[Observer] = []
         self._process: object = None
 
@@ -22,3 +21,7 @@ class Lineage:
         if self._process is not process:
             self._counters, self._process = Counters(), process
         return self._counters
+
+    def observe(self, kind: str, seconds: float) -> None:
+        for observer in self.observers:
+            observer(kind, seconds)

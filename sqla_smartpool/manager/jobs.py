@@ -1,145 +1,169 @@
-"""The three pieces of I/O that a slot can need (open, ping, close), each reported to the ledger."""
+"""Who runs each connect, background check and close, and how its end reaches the ledger."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import traceback
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from contextvars import Context
+from typing import TYPE_CHECKING
 
 from sqla_smartpool.core.backoff import Failure
-from sqla_smartpool.core.planner import Planner
-from sqla_smartpool.core.slot import CHECKING, CLOSING, OPENING, Slot, State
+from sqla_smartpool.core.slot import CHECKING, CLOSING, OPENING, Job
 from sqla_smartpool.manager import diagnosis
-from sqla_smartpool.manager.connector import Connector
-from sqla_smartpool.manager.health import Liveness
 from sqla_smartpool.options import NEVER
-from sqla_smartpool.runtime import process as forking
+from sqla_smartpool.runtime import process
 from sqla_smartpool.runtime.interrupts import duplicate, raise_if_interrupted
 from sqla_smartpool.runtime.threads import clock
+from sqla_smartpool.sqla.compat import Arguments
+
+if TYPE_CHECKING:
+    from sqla_smartpool.manager.manager import PoolManager
 
 
 class Jobs:
-    def __init__(
-        self,
-        decide: Callable[..., Any],
-        planner: Planner,
-        connector: Connector,
-        liveness: Liveness,
-        expect: Callable[[float], None],
-    ) -> None:
-        self._decide = decide
-        self._expect = expect
-        self._planner = planner
-        self._ledger = planner.ledger
-        self._connector = connector
-        self._liveness = liveness
+    def __init__(self, manager: PoolManager) -> None:
+        self._manager = manager
+        self._locked = manager.locked
+        self._ledger, self._planner = manager.ledger, manager.planner
+        self._connector, self._health = manager.connector, manager.health
         self.last_error: BaseException | None = None  # Until a connect succeeds.
 
-    def run(self, slot: Slot, state: State, ticket: object, *, on_worker: bool) -> None:
-        """A job may be offered twice after an interruption. The first to claim it runs it."""
-        if not self._decide(self._claim, slot, state, ticket):
-            return
-        if on_worker:
-            slot.caller = slot.home.caller()
-        if state is OPENING:
-            for variable, value in slot.waiter.context.items() if slot.waiter else ():
-                variable.set(value)
-            self.open(slot, on_worker=on_worker)
-        elif state is CHECKING:
-            with self._guard(on_worker):
-                alive = slot.expires_at > clock() and self.ping(slot, NEVER)
-            self._decide(self._checked, slot, ticket, alive)
-        else:
-            with self._guard(on_worker):
-                self._connector.close(slot)
-            host_limited = self._ledger.options.pool_host_limit is not None
-            self._connector.see_off(slot, wait=on_worker or host_limited)
-            self._decide(self._closed, slot, ticket)
-
-    def _claim(self, slot: Slot, state: State, ticket: object) -> bool:
-        if slot.state is not state or slot.holder is not None or slot not in self._ledger.working:
-            return False
-        if state is OPENING:
-            if not self._planner.confirm(slot, now := clock()):
-                self._ledger.remove(slot)
+    def start(self, job: Job) -> bool:
+        """Give a job to a worker, or else do it here. True if it was done here."""
+        slot, runtime = job.slot, job.slot.runtime
+        if runtime.closed and job.kind is not CLOSING:
+            self._manager.on_loop_end(runtime)
+            return True
+        needs_no_worker = job.kind is CLOSING and (
+            self._connector.is_closed(slot) or job.forced or not runtime.running
+        )
+        if self._manager.has_workers and not needs_no_worker:
+            give_up = functools.partial(self._manager.reclaim, job, repair=False)
+            if runtime.spawn(functools.partial(self._work, job), give_up):
+                self._locked(self._ledger.mark_sent, job)
                 return False
-            slot.deadline = now + self._ledger.options.stuck_after
-        slot.holder = ticket
+        self.run_here(job)
         return True
 
-    def _guard(self, on_worker: bool) -> AbstractContextManager[None]:
-        on_thread = on_worker and not self._connector.dialect.is_async
-        return forking.in_driver() if on_thread else contextlib.nullcontext()
-
-    def open(self, slot: Slot, *, on_worker: bool) -> None:
-        connector, started = self._connector, clock()
+    def run_here(self, job: Job) -> None:
         try:
-            with self._guard(on_worker):
-                connector.open(slot)
+            if job.kind is OPENING:  # It may not be for this caller, so it mustn't see its context.
+                Context().run(self._run, job, on_worker=False)
+            else:
+                self._run(job, on_worker=False)
+        except BaseException:
+            self._manager.reclaim(job)
+            raise
+
+    def _work(self, job: Job) -> None:
+        manager = self._manager
+        try:
+            self._run(job, on_worker=True)
         except BaseException as error:
-            if not on_worker:
-                raise_if_interrupted(error)
-            elif isinstance(error, asyncio.CancelledError | GeneratorExit) or slot.home.closed:
+            manager.reclaim(job)
+            if not isinstance(error, Exception):
                 raise
-            failure = connector.classify(slot.record, error)
-            connector.reuse_record(slot)
-            self._report_failure(slot, failure, error)
+            if not job.slot.runtime.closed:
+                manager.logger.error("Exception in the pool's background work", exc_info=True)
+        manager.reconcile()
+        if not manager.is_async:
+            process.worker_ends()
+
+    def _run(self, job: Job, *, on_worker: bool) -> None:
+        slot, ledger = job.slot, self._ledger
+        worker = slot.runtime.caller() if on_worker else None
+        if not self._locked(self._planner.claim, job, worker, clock()):
+            return
+        if job.kind is OPENING:
+            for variable, value in job.waiter.context.items() if job.waiter else ():
+                variable.set(value)
+            self.open(job)
+        elif job.kind is CHECKING:
+            with self._fork_guard(job):
+                self._health.check_idle(job)
+            self._locked(ledger.checked, job, clock())
+        else:
+            with self._fork_guard(job):
+                self._connector.close(slot)
+            host_limited = ledger.options.pool_host_limit is not None
+            self._connector.wait_for_server_close(slot, wait=on_worker or host_limited)
+            self._locked(self._closed, job)
+
+    def _fork_guard(self, job: Job) -> AbstractContextManager[None]:
+        on_thread = job.worker and not self._manager.is_async
+        return process.in_driver() if on_thread else contextlib.nullcontext()
+
+    def _closed(self, job: Job) -> None:
+        if job.slot.holder is job:
+            self._connector.recycle_record(job.slot)
+            self._ledger.remove(job.slot)
+
+    # Opening
+
+    def open(self, job: Job) -> None:
+        """Take the steps of a connect that remain and that belong in this thread.
+
+        The user's code runs in a caller's thread, as on QueuePool: `do_connect` listeners before
+        the driver's own connect, and `connect` listeners after it. Only the step in between goes
+        to a worker, so that the caller can take another connection that is ready sooner.
+        """
+        connector, is_new = self._connector, job.slot.alive_at == -NEVER
+        record = job.slot.record or self._locked(connector.attach_record, job.slot)
+        try:
+            with self._fork_guard(job):
+                if record.raw_connection is None:
+                    arguments = job.arguments or connector.run_users_part(record)
+                    if isinstance(arguments, Arguments):
+                        if job.by_caller and connector.worker_can_connect(arguments):
+                            self._pass_to_worker(job, arguments)
+                            return
+                        connector.connect(record, arguments, on_worker=bool(job.worker))
+                if self._runs_listeners(job):
+                    connector.set_up(record)
+        except BaseException as error:
+            failure = connector.classify(record, error)
+            connector.abort(record)
+            if not job.worker:
+                raise_if_interrupted(error)
+            elif (
+                isinstance(error, asyncio.CancelledError | GeneratorExit) or job.slot.runtime.closed
+            ):
+                raise
+            self._report_failure(job, failure, error)
         else:
             self.last_error = None
-            self._decide(self._ledger.opened, slot, clock())
-            for observe in connector.lineage.observers:
-                observe("connect", clock() - started)
+            self._locked(self._ledger.opened, job, clock())
+            if is_new:
+                self._manager.engine.observe("connect", clock() - job.started_at)
 
-    def _report_failure(self, slot: Slot, failure: Failure, error: BaseException) -> None:
+    def _pass_to_worker(self, job: Job, arguments: Arguments) -> None:
+        now, waiter = clock(), job.waiter
+        if waiter and waiter.connects == 1:  # A login may take a minute. Its retries do count.
+            waiter.deadline += now - job.started_at
+        self._locked(self._ledger.pass_to_worker, job, arguments, now)
+
+    def _runs_listeners(self, job: Job) -> bool:
+        """If not, the checkout that gets the connection runs them."""
+        is_spare = job.waiter is None and self._ledger.options.pool_min_idle > 0
+        return job.by_caller or is_spare or not self._manager.listeners.users_at_connect()
+
+    def _report_failure(self, job: Job, failure: Failure, error: BaseException) -> None:
+        def fail_callers() -> bool:
+            if job.slot.holder is job:
+                self._connector.recycle_record(job.slot)
+            failed = self._planner.connect_failed(job, failure, clock())
+            for waiter in failed:
+                self._ledger.fail(waiter, error if waiter is job.waiter else duplicate(error))
+            return bool(failed)
+
         is_news = self.last_error is None
         self.last_error = duplicate(error)  # Without its traceback, which holds callers' frames.
-        raised = self._decide(self._planner.connect_failed, slot, failure, error, clock())
+        raised = self._locked(fail_callers)
         if not raised:  # pg8000 leaves its socket open, in a frame that only the collector frees.
             traceback.clear_frames(error.__traceback__)
-        logger = self._connector.pool.logger
+        logger = self._manager.logger
         log = logger.warning if is_news and not raised else logger.debug
         log("Connect failed, and %s: %s", failure.value, diagnosis.one_line(error))
-
-    def ping(self, slot: Slot, deadline: float) -> bool:
-        """Ping a slot that the caller holds, by `deadline` at the latest."""
-        slot.dirty = True
-        slot.taken_at = now = clock()
-        if slot.record.socket or slot.state is CHECKING:  # Otherwise nothing could cut it short.
-            options = self._ledger.options
-            if self._connector.lineage.behind_pooler:  # A saturated one queues the ping.
-                slot.patience = deadline if deadline < NEVER else now + options.stuck_after
-            slot.deadline = min(now + options.pool_ping_timeout, deadline)
-            self._expect(slot.deadline)
-        alive = self._liveness.ping(slot.record)
-        passed: bool = self._decide(self._end_ping, slot, alive)
-        return passed
-
-    def _end_ping(self, slot: Slot, alive: bool) -> bool:
-        options, now = self._ledger.options, clock()
-        self._ledger.counters.pings_sent += 1
-        excused, slot.excused = slot.excused, False
-        slot.deadline, slot.patience = NEVER, -NEVER
-        if alive and not slot.lost:
-            slot.suspect = slot.dirty = False
-            slot.heard_at = now
-            return True
-        slot.retire("dead")
-        # A ping that was queued, or had hardly any time, says nothing about the others.
-        fair_wait = min(options.pool_ping_timeout, (options.pool_timeout or NEVER) / 2)
-        if not slot.lost or (not excused and now - slot.taken_at >= fair_wait * 0.99):
-            self._ledger.found_dead(slot, now)
-        return False
-
-    def _checked(self, slot: Slot, ticket: object, alive: bool) -> None:
-        if alive and slot.holder is ticket and slot.expires_at > clock():
-            self._ledger.passed(slot, clock())
-        elif slot.state is not CLOSING:
-            self._ledger.discard(slot, "dead", clock())
-
-    def _closed(self, slot: Slot, ticket: object) -> None:
-        if slot.holder is ticket:
-            self._connector.reuse_record(slot)
-            self._ledger.remove(slot)

@@ -1,39 +1,39 @@
-"""One pool in one process: it decides under the lock, and acts outside it."""
+"""One pool in one process. It has the ledger decide under the lock, and acts outside it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextvars import Context
 from typing import Any, Protocol, TypeVar
 
 from sqlalchemy.pool import Pool
 
 from sqla_smartpool.core.failover import Failover
 from sqla_smartpool.core.ledger import Ledger
-from sqla_smartpool.core.planner import Planner
-from sqla_smartpool.core.slot import CLOSING, HELD, IDLE, OPENING, Slot, State, Waiter
-from sqla_smartpool.core.upkeep import Sweep
+from sqla_smartpool.core.planner import Demand, Planner
+from sqla_smartpool.core.slot import IDLE, Deadline, Job, Reason, Slot, Ticket, Waiter
+from sqla_smartpool.core.upkeep import Abilities, Sweep
 from sqla_smartpool.drivers import Driver
-from sqla_smartpool.drivers import sqlite_fork as sqlite
 from sqla_smartpool.manager import diagnosis
 from sqla_smartpool.manager.connector import Connector
-from sqla_smartpool.manager.engine_state import Lineage
-from sqla_smartpool.manager.health import Liveness
+from sqla_smartpool.manager.engine_state import EngineState
+from sqla_smartpool.manager.health import HealthCheck
 from sqla_smartpool.manager.jobs import Jobs
-from sqla_smartpool.options import Options
-from sqla_smartpool.runtime import process as forking
-from sqla_smartpool.runtime.interrupts import raise_if_interrupted
-from sqla_smartpool.runtime.loops import EventLoop, Home, can_await, current_loop
+from sqla_smartpool.manager.reset import Reset
+from sqla_smartpool.options import NEVER, Options
+from sqla_smartpool.runtime.interrupts import duplicate, raise_if_interrupted
+from sqla_smartpool.runtime.loops import EventLoop, Runtime, can_await, current_loop
+from sqla_smartpool.runtime.process import keep_forever, this_process
 from sqla_smartpool.runtime.threads import THREADS, clock
-from sqla_smartpool.runtime.timer import Maintainer
-from sqla_smartpool.sqla import compat as internals
+from sqla_smartpool.runtime.timer import Timer
+from sqla_smartpool.sqla import compat
+from sqla_smartpool.sqla.record import Record
 
 T = TypeVar("T")
 
 
 class HostShare(Protocol):
-    """The pool's part in a host limit."""
+    """The pool's part in a host limit. The planner asks for slots through its `demand`."""
 
     is_full: bool
 
@@ -41,39 +41,42 @@ class HostShare(Protocol):
     def describe(self) -> str: ...
 
 
-class Broker:
-    def __init__(self, pool: Pool, driver: Driver, options: Options, lineage: Lineage) -> None:
-        process = forking.this_process()
+class PoolManager:
+    def __init__(self, pool: Pool, driver: Driver, options: Options, engine: EngineState) -> None:
+        self._process = process = this_process()
         self.pid = process.pid
-        self.pool = pool
-        self.observers = lineage.observers
-        self.lock, self.deferred = process.lock, process.deferred
-        # True in a finalizer or a signal handler that has interrupted `decide` on this thread.
-        self.is_deciding: Callable[[], bool] = self.lock._is_owned
+        self.pool, self.driver, self.engine = pool, driver, engine
+        self.logger = pool.logger
+        self.dialect = compat.dialect_of(pool)
+        self.driver_error: Any = getattr(getattr(self.dialect, "dbapi", None), "Error", ())
+        self.is_async: bool = self.dialect.is_async
+        self.loop_bound = self.is_async and not driver.in_process  # Connections belong to a loop.
+        self.has_workers = options.pool_background and not driver.in_process
 
-        self.connector = Connector(pool, driver, options, lineage)
-        self.liveness = Liveness(self.connector, options)
-        self.is_async: bool = self.connector.dialect.is_async
-        self.loop_bound = self.is_async and not driver.in_process
-        background = options.pool_background and not driver.in_process
-        self.ledger = Ledger(options, lineage.counters(process), background=background)
-        callers_connect = not (background and driver.connects_on_worker)
-        self.planner = Planner(self.ledger, callers_connect=callers_connect)
-        self.jobs = Jobs(self.decide, self.planner, self.connector, self.liveness, self.expect)
+        self.lock, self.deferred = process.lock, process.deferred
+        # True in a finalizer or a signal handler that has interrupted this thread under the lock.
+        self.holds_lock: Callable[[], bool] = self.lock._is_owned
+        self.ledger = Ledger(options, engine.counters(process))
+        self.planner = Planner(self.ledger)
         self.failover = Failover(self.ledger)
         self.host: HostShare | None = None
-        internals.renew_listener_locks(pool)
-        self.listeners = internals.Listeners(pool)
-        self.listener_count = len(self.listeners.connect) + len(self.listeners.class_connect)
 
-        self._maintainer = None
-        if background or (options.pool_background and options.has_timers):
-            self._maintainer = Maintainer.of(process)
-            self._maintainer.add(self)
-        self._exiting = process.exiting
-        process.residents.add(self)
+        compat.renew_listener_locks(pool)
+        self.listeners = compat.Listeners(pool)
+        self.connector = Connector(self, options)
+        self.health = HealthCheck(self, options)
+        self.reset = Reset(self, options)
+        self.jobs = Jobs(self)
 
-    def decide(self, change: Callable[..., T], *args: Any) -> T:
+        self._timer = None
+        if self.has_workers or (options.pool_background and options.has_timers):
+            self._timer = Timer.of(process)
+            self._timer_handle = self._timer.handle(self)
+        process.pools.add(self)
+
+    # The lock
+
+    def locked(self, change: Callable[..., T], *args: Any) -> T:
         """Change the ledger, and leave it whole even if an interruption lands in the change."""
         with self.lock:
             try:
@@ -83,58 +86,65 @@ class Broker:
                 raise
 
     def read(self, look: Callable[[], T]) -> T:
-        """Look at the ledger, and run what a finalizer may have put off meanwhile."""
-        seen = self.decide(look)
+        """Look at the ledger, and then run what a finalizer may have put off meanwhile."""
+        seen = self.locked(look)
         if self.deferred:
-            self.settle()
+            self.reconcile()
         return seen
 
     def defer(self, work: Callable[..., Any], *args: Any) -> bool:
-        """If the ledger is mid-update on this thread, leave `work` for the next `settle`."""
-        if not self.is_deciding():
+        """If this thread is in the middle of a change, leave `work` for the next `reconcile`."""
+        if not self.holds_lock():
             return False
         self.deferred.append(functools.partial(work, *args))
         return True
 
-    def settle(self, *, spares: bool = False) -> None:
+    # Acting on the ledger
+
+    def reconcile(self, *, spares_here: bool = False) -> None:
         """Do whatever the ledger's state calls for. Safe to call at any time, however often.
 
-        With `spares`, a pool that has no workers opens its missing spares in this thread.
+        With `spares_here`, a pool that has no workers opens its missing spares in this thread.
         """
-        if self.is_deciding() or self.pid < 0:
+        if self.holds_lock() or self.pid < 0:
             return
-        home = self.ledger.home
-        here = spares and home is not None and (not self.is_async or can_await(home))
-        on_workers = self.ledger.background and home is not None and home.running
-        spares = (here or on_workers) and not self._exiting
+        spares = False
+        if (runtime := self.ledger.spares_runtime) and not self._process.exiting:
+            here = spares_here and self.can_drive(runtime)
+            spares = here or (self.has_workers and runtime.running)
         while True:
-            jobs, sweep = self.decide(self._plan, spares)
+            jobs, sweep = self.locked(self._plan, spares)
             if sweep:
                 self._act_on(sweep)
-            ran_here = [self._start(slot) for slot in jobs]
+            ran_here = [self.jobs.start(job) for job in jobs]
             if not any(ran_here) and not (self.deferred and self._run_deferred()):
                 break
-        self._wake_maintainer()
+        self.schedule_upkeep()
         if self.host:
             self.host.report()
 
-    def _plan(self, spares: bool) -> tuple[list[Slot], Sweep | None]:
+    def _plan(self, spares: bool) -> tuple[list[Job], Sweep | None]:
         ledger, now, sweep = self.ledger, clock(), None
         if now >= ledger.wake_at:
-            sweep = Sweep(self.planner, now, self.liveness.can_ping, _peer_acknowledges)
-        if ledger.wake_at > now + ledger.tick and ledger.in_use:
-            ledger.wake_at = now + ledger.tick
+            sweep = Sweep(ledger, self._abilities(), now)
+        if ledger.in_use:
+            ledger.wake_by(now + ledger.tick)
         self.planner.plan(now, spares=spares)
-        jobs, ledger.jobs = ledger.jobs, []
-        return jobs, sweep
+        return ledger.take_pending(), sweep
+
+    def _abilities(self) -> Abilities:
+        # The user's code runs with no caller only for a program that has asked for spares.
+        may_connect = self.ledger.options.pool_min_idle > 0 or not self.connector.needs_caller()
+        return Abilities(
+            ping=self.has_workers and self.health.can_ping,
+            renew=self.has_workers and may_connect and self.planner.permits > 0,
+        )
 
     def _act_on(self, sweep: Sweep) -> None:
-        for socket in sweep.overdue:
-            socket.cut()
-        for slot in sweep.stuck:
-            slot.home.interrupt(slot.caller)
-        for slot in sweep.leaked:
-            self.pool.logger.warning("%s", diagnosis.leak(slot, self.ledger.options))
+        for slot, deadline in sweep.overdue:
+            self.health.on_overdue(slot, deadline)
+        for ticket in sweep.leaked:
+            self.logger.warning("%s", diagnosis.leak(ticket, self.ledger.options))
 
     def _run_deferred(self) -> bool:
         try:
@@ -145,180 +155,138 @@ class Broker:
             work()
         except Exception as error:  # It isn't this caller's.
             raise_if_interrupted(error)
-            self.pool.logger.error("Exception returning a connection", exc_info=True)
+            self.logger.error("Exception returning a connection", exc_info=True)
         return True
 
-    def expect(self, when: float) -> None:
-        """Have upkeep run by `when`."""
-        # Under the lock, as a sweep under way may have missed the deadline.
-        self.decide(self.ledger.wake_by, when)
-        self._wake_maintainer()
+    def schedule_upkeep(self) -> None:
+        """Tell the timer when the ledger next needs it. An empty pool needs no thread."""
+        ledger = self.ledger
+        if self._timer:
+            active = ledger.slots or (ledger.spares_runtime and ledger.options.pool_min_idle)
+            self._timer.schedule(self._timer_handle, ledger.wake_at if active else NEVER)
 
-    def _wake_maintainer(self) -> None:
-        """If the ledger's next upkeep comes before the time that it is sleeping until."""
-        in_use = self.ledger.slots or self.ledger.home
-        if self._maintainer and in_use and self.ledger.wake_at < self._maintainer.next_step:
-            self._maintainer.wake()
+    def set_deadline(self, slot: Slot, deadline: Deadline | None) -> None:
+        with self.lock:
+            self.ledger.set_deadline(slot, deadline)
+        if deadline and deadline.at <= self.ledger.wake_at:
+            self.schedule_upkeep()
 
-    # Jobs
+    def reclaim(self, holder: Ticket | Job, *, repair: bool = True) -> None:
+        """Take back whatever a checkout or a job had when it was cut short.
 
-    def _start(self, slot: Slot) -> bool:
-        """Give a job to a worker, or else do it here. True if it was done here."""
-        state, home = slot.state, slot.home
-        if home.closed and state is not CLOSING:
-            self.leave(home)
-            return True
-        needs_no_worker = state is CLOSING and (
-            self.connector.is_finished(slot) or slot.stranded or not home.running
-        )
-        if self.ledger.background and not needs_no_worker and home.spawn(self._work, slot, state):
-            return False
-        self.run_here(slot, state)
-        return True
-
-    def run_here(self, slot: Slot, state: State) -> None:
-        ticket = object()
-        try:
-            if state is OPENING:  # It is not for this caller, so it must not see its context.
-                Context().run(self.jobs.run, slot, state, ticket, on_worker=False)
-            else:
-                self.jobs.run(slot, state, ticket, on_worker=False)
-        except BaseException:
-            self.reclaim(ticket)
-            raise
-
-    def _work(self, slot: Slot, state: State) -> None:
-        ticket = object()
-        try:
-            self.jobs.run(slot, state, ticket, on_worker=True)
-        except BaseException as error:
-            self.reclaim(ticket)
-            if not isinstance(error, Exception):
-                raise
-            if not slot.home.closed:
-                self.pool.logger.error("Exception in the pool's background work", exc_info=True)
-        self.settle()
-        if not self.is_async:
-            forking.worker_ends()
-
-    def close_now(self, change: Callable[[float], None]) -> None:
-        """Apply a change that discards slots, and close those in this thread where it can."""
-
-        def take_closes() -> set[Slot]:
-            change(clock())
-            jobs = self.ledger.jobs
-            ours = {
-                slot
-                for slot in jobs
-                if slot.state is CLOSING and (not self.is_async or can_await(slot.home))
-            }
-            self.ledger.jobs = [slot for slot in jobs if slot not in ours]
-            return ours
-
-        try:
-            closes = self.decide(take_closes)
-            self._wake_maintainer()
-            for slot in closes:
-                self.run_here(slot, CLOSING)
-            self.settle()
-        except BaseException:
-            self.reclaim(object())  # Offers the closes that were taken but not begun.
-            raise
-
-    def discard(self, slot: Slot, ticket: object) -> None:
-        def if_still_held(now: float) -> None:
-            if slot.holder is ticket:
-                self.ledger.discard(slot, "closed", now)
-
-        self.decide(if_still_held, clock())
-        self.settle()
-
-    def observe(self, kind: str, seconds: float) -> None:
-        for observer in self.observers:
-            observer(kind, seconds)
+        `repair` is for an exception that can land anywhere, such as a signal handler's.
+        """
+        if self.pid != this_process().pid or self.defer(self.reclaim, holder):
+            return
+        with self.lock:
+            if repair:
+                self.ledger.repair()
+            self.locked(self.ledger.reclaim, holder, clock())
+        if self.host and repair:
+            self.host.report(again=True)
+        self.reconcile()
 
     def listeners_changed(self) -> None:
-        """Open connections have missed a new `connect` listener."""
-        self.listener_count = len(self.listeners.connect) + len(self.listeners.class_connect)
-        if not self.connector.driver.in_process:
-            self.decide(self.ledger.retire_all, "listeners changed")
+        """Open connections have missed a new `connect` listener, or have had an old one."""
+        self.listeners.note_connect_listeners()
+        if not self.driver.in_process:
+            self.locked(self.ledger.retire_all, Reason.LISTENERS_CHANGED)
 
-    def reclaim(self, ticket: object) -> None:
-        """Take back whatever a checkout or a job had when it was cut short."""
-        if self.pid == forking.this_process().pid and not self.defer(self.reclaim, ticket):
-            self.decide(self.ledger.reclaim, ticket, clock())
-            if self.host:
-                self.host.report(again=True)
-            self.settle()
+    # Waiting
 
-    # Calls from the maintainer, event loops and fork hooks
-
-    def tend(self) -> None:
-        if self.ledger.options.pool_min_idle:
-            for slot in self.decide(lambda: list(self.ledger.idle)):
-                if self.liveness.is_stirring(slot):
-                    slot.suspect = True
-        self.settle()
-
-    def runtime(self) -> Home:
+    def caller_runtime(self) -> Runtime:
         """How the calling thread or task waits."""
         if not self.is_async:
             return THREADS
         loop = current_loop()
         if self.loop_bound:
-            loop.tenants.add(self)
+            loop.pools.add(self)
         return loop
 
-    def caller(self) -> Any:
-        """The calling thread or task, as slots record it."""
-        return (current_loop() if self.is_async and can_await(THREADS) else THREADS).caller()
+    def can_drive(self, runtime: Runtime) -> bool:
+        """Whether this thread or task can do I/O on a connection of that runtime."""
+        return not self.is_async or can_await(runtime)
 
-    def is_using(self, home: EventLoop) -> bool:
+    def wait_until(self, is_done: Callable[[], bool], deadline: float) -> bool:
+        """Keep the pool working until `is_done`, run under the lock. False at the deadline."""
+        ledger, signal = self.ledger, self.caller_runtime().signal()
+        try:
+            self.locked(ledger.watch, signal.wake, True)
+            while True:
+                self.reconcile(spares_here=True)
+                if self.locked(is_done):
+                    return True
+                if clock() >= deadline:
+                    return False
+                signal.wait(min(deadline, ledger.wake_at) - clock())
+        finally:
+            self.locked(ledger.watch, signal.wake, False)
+
+    def timeout_error(self, caller: object, phase: str | None = None) -> BaseException:
+        """Called under the lock."""
+        ledger, last_error, detail = self.ledger, self.jobs.last_error, ""
+        ledger.count_timeout()
+        if phase is None:
+            if self.host and self.planner.demand is not Demand.NONE:
+                phase, detail = "host limit", self.host.describe()
+            elif ledger.in_use >= ledger.cap:
+                phase = "queue"
+            elif last_error and ledger.backoff.failure:
+                return duplicate(last_error)
+            else:
+                phase = "connect"
+        return diagnosis.timeout(ledger, phase, caller, last_error, detail)
+
+    # Calls from records and leases
+
+    def retire(self, slot: Slot, reason: Reason) -> None:
+        with self.lock:
+            if slot.expires_at > clock():  # Otherwise, the reason why it has expired stands.
+                self.ledger.retire(slot, reason)
+
+    def close_connection(self, record: Record) -> None:
+        # An async close is left to the job, which the holder's cancellation can't reach.
+        if not self.is_async:
+            self.connector.close_connection(record)
+
+    def roll_back(self, record: Record, connection: Any) -> None:
+        self.reset.roll_back(record, connection)
+
+    def on_statement_error(self, record: Record, error: BaseException) -> BaseException | None:
+        """Returns the error that the holder should get instead, if any."""
+        if self.driver.is_refused_write(error):
+            record.refused_write = True
+        return self.driver.explain(error, record.driver_notes)
+
+    # Calls from the timer, event loops and fork hooks
+
+    def on_timer(self) -> None:
+        if self.ledger.options.pool_min_idle:
+            self.health.poll_spares()
+        self.reconcile()
+
+    def is_using(self, loop: EventLoop) -> bool:
         users: list[Slot | Waiter] = self.read(lambda: [*self.ledger.slots, *self.ledger.waiters])
-        return any(user.home is home for user in users)
+        return any(user.runtime is loop for user in users)
 
-    def leave(self, home: EventLoop) -> None:
-        """A loop is ending, and its connections with it."""
+    def on_loop_end(self, loop: Runtime) -> None:
+        if not self.defer(self.on_loop_end, loop):
+            for job in self.locked(self.ledger.end_runtime, loop, clock()):
+                loop.cancel(job.worker)
+            self.reconcile()
 
-        def give_up(now: float) -> list[Slot]:
-            ledger = self.ledger
-            if ledger.home is home:
-                ledger.home = None
-            theirs = [slot for slot in ledger.slots if slot.home is home]
-            for slot in theirs:
-                slot.retire("loop ended")
-                if slot.state is IDLE or home.closed:
-                    ledger.discard(slot, "loop ended", now)
-            for waiter in [w for w in ledger.waiters if w.home is home and home.closed]:
-                del ledger.waiters[waiter]
-            return [s for s in theirs if s.state is not HELD and not ledger.is_private(s)]
-
-        if not self.defer(self.leave, home):
-            for slot in self.decide(give_up, clock()):
-                if slot.state is not CLOSING and slot.holder is not None:
-                    home.interrupt(slot.caller)
-            self.settle()
-
-    def disown(self) -> None:
-        self.pid = self.connector.pid = -1
-        self._maintainer = self.host = None
+    def after_fork(self) -> None:
+        """In a child: this manager and all that it has are the parent's."""
+        self.pid = -1
+        self._timer = self.host = None
         for slot in self.ledger.slots:
-            if slot.record is not None:
-                forking.disown(slot.record)
-                quiet = slot.state is IDLE or slot.caller == THREADS.caller()
-                raw = slot.record.live
-                raw = (
-                    raw.driver_connection._connection
-                    if self.is_async and slot.record.files
-                    else raw
-                )
-                sqlite.inherit(slot.record.files, raw if quiet else None)
-        self.ledger.home = None
-        self.ledger.waiters.clear()
-
-    def wind_down(self) -> None:
-        self._exiting = True
-
-
-def _peer_acknowledges(slot: Slot) -> bool:
-    return bool(slot.record.socket and slot.record.socket.is_acknowledged())
+            if (record := slot.record) is None:
+                continue
+            if record.socket:
+                record.socket.redirect_to_null()
+            elif record.raw_connection is not None:
+                keep_forever(record.raw_connection)
+                ours = isinstance(slot.holder, Ticket) and slot.holder.caller == THREADS.caller()
+                in_use = slot.state is not IDLE and not ours
+                self.driver.inherit(record.raw_connection, record.driver_notes, in_use=in_use)
+            record.stand_in_after_fork()

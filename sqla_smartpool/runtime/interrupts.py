@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import inspect
+import itertools
+import opcode
 import signal
 from traceback import walk_tb
 from types import FrameType
@@ -49,16 +52,41 @@ def _from_hub(error: BaseException) -> bool:
 def _from_signal_handler(error: BaseException) -> bool:
     """Celery's and Airflow's limits raise plain Exceptions, so the type can't tell.
 
-    A handler is installed as one or, if it is wrapped, was passed the frame that it interrupted.
+    A handler is installed as one or, if it is wrapped, has a handler's arguments.
     """
     frames = _frames(error)
     installed = [getattr(signal.getsignal(n), "__code__", None) for n in signal.valid_signals()]
-    return any(frame.f_code in installed for frame in frames[1:]) or any(
-        type(value) is FrameType and value in frames[:depth]
+    return any(
+        frame.f_code in installed or _has_handler_arguments(frame, frames[:depth])
         for depth, frame in enumerate(frames[1:], 1)
-        for local in frame.f_locals.values()
-        for value in (local if type(local) is tuple else (local,))
     )
+
+
+def _has_handler_arguments(frame: FrameType, callers: list[FrameType]) -> bool:
+    """Whether it was passed a number, and then the frame that the signal interrupted."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    extra = values.get(rest) if rest else ()
+    arguments = [*map(values.get, names), *(extra if type(extra) is tuple else ())]
+    return any(
+        isinstance(number, int) and type(value) is FrameType and value in callers
+        for number, value in itertools.pairwise(arguments)
+    )
+
+
+def was_sent_from_outside(error: BaseException) -> bool:
+    """Whether another thread may have thrown it into this one, as some time limits do.
+
+    Then no `raise` statement made it. C code has none either, but it gives its own errors a
+    message, while a thrown exception is only a class.
+    """
+    traceback = error.__traceback__
+    while traceback and traceback.tb_next:
+        traceback = traceback.tb_next
+    if traceback is None:
+        return False
+    instruction = opcode.opname[traceback.tb_frame.f_code.co_code[traceback.tb_lasti]]
+    made_from_its_class = not error.args or inspect.isfunction(type(error).__init__)
+    return made_from_its_class and instruction not in ("RAISE_VARARGS", "RERAISE")
 
 
 def duplicate(error: BaseException) -> BaseException:

@@ -10,16 +10,18 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextvars import Context
-from typing import Any, Protocol
+from typing import Any
 
+from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.util import await_only, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from sqla_smartpool.options import NEVER
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
-from sqla_smartpool.runtime.threads import Registry, Threads
+from sqla_smartpool.runtime.registry import Client, Registry
+from sqla_smartpool.runtime.threads import Threads
 
 _log = logging.getLogger("sqlalchemy.pool.impl.SmartPool")
 
@@ -57,31 +59,50 @@ class LoopSignal:
 
 
 class AnyLoopLock:
-    """For tasks of any loop. It polls, so it is only for what happens once."""
+    """A lock for the tasks of any loop. It isn't fair, so it is only for what happens once."""
 
     def __init__(self) -> None:
         self._guard = threading.Lock()
         self._holder: asyncio.AbstractEventLoop | None = None
+        self._sleepers: list[LoopSignal] = []
 
     def __enter__(self) -> None:
-        while not self._acquire():
-            await_only(asyncio.sleep(0.002))
+        loop = asyncio.get_running_loop()
+        while True:
+            self._sleepers.append(signal := LoopSignal(loop))
+            if self._acquire(loop):
+                return
+            signal.wait(0.05)  # Nobody says when the holder's loop closes.
 
-    def _acquire(self) -> bool:
+    def _acquire(self, loop: asyncio.AbstractEventLoop) -> bool:
         with self._guard:
             is_free = self._holder is None or self._holder.is_closed()  # Its task can't release it.
             if is_free:
-                self._holder = asyncio.get_running_loop()
+                self._holder = loop
             return is_free
 
     def __exit__(self, *error: object) -> None:
         if self._holder is asyncio._get_running_loop():
             self._holder = None
+        sleepers, self._sleepers = self._sleepers, []
+        for signal in sleepers:
+            signal.wake()
 
 
-class Tenant(Protocol):
-    def is_using(self, home: EventLoop) -> bool: ...
-    def leave(self, home: EventLoop) -> None: ...
+@contextlib.contextmanager
+def time_limit(seconds: float) -> Iterator[None]:
+    """`asyncio.timeout` for a worker task, in SQLAlchemy's greenlet and on Python 3.10."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+    ends_at, timer = loop.time() + seconds, loop.call_later(seconds, task.cancel)
+    try:
+        yield
+    except asyncio.CancelledError:
+        if loop.time() < ends_at - 0.01:
+            raise
+        raise asyncio.TimeoutError from None
+    finally:
+        timer.cancel()
 
 
 class _UnwindOnClose:
@@ -108,13 +129,12 @@ class _UnwindOnClose:
 
 
 class EventLoop:
-    """The home of the connections opened on one asyncio loop."""
+    """The runtime of the connections opened on one asyncio loop."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        self.tenants: Registry[Tenant] = Registry()
+        self.pools: Registry[Client] = Registry()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._requested: set[tuple[Any, ...]] = set()  # Spawned, and with no task yet.
         # A loop finishes its async generators as it shuts down: a hook that needs no task.
         self._hook = self._until_shutdown()
         with contextlib.suppress(StopIteration):
@@ -135,7 +155,7 @@ class EventLoop:
     @property
     def is_vacated(self) -> bool:
         """Stopped, with nothing of ours on it. A program may drop such a loop unclosed."""
-        in_use = self.running or self._tasks or any(t.is_using(self) for t in self.tenants)
+        in_use = self.running or self._tasks or any(pool.is_using(self) for pool in self.pools)
         return not in_use
 
     def signal(self) -> LoopSignal:
@@ -145,37 +165,39 @@ class EventLoop:
         task = asyncio.current_task(self.loop)
         return weakref.ref(task) if task else None
 
-    def interrupt(self, caller: Any) -> None:
-        if (task := caller and caller()) in self._tasks:
+    def cancel(self, worker: object) -> None:
+        task = worker() if isinstance(worker, weakref.ref) else None
+        if task in self._tasks:
             self.call(task.cancel)
 
-    def spawn(self, work: Callable[..., None], *args: Any) -> bool:
+    def spawn(self, work: Callable[[], None], if_cancelled: Callable[[], None]) -> bool:
         """Run `work` in a task that no caller's cancellation reaches.
 
-        Equal requests within one turn of the loop share a task. Each checkout that gives up
-        offers the unclaimed jobs again, and thousands can give up in one turn.
+        A program that cancels all tasks does reach it. If that comes before it has begun,
+        `if_cancelled` runs instead.
         """
-        request = (work, *args)
-        if request in self._requested:
-            return not self.closed
-        try:
-            self._requested.add(request)
-            return self.call(functools.partial(self._create_task, request))
-        except BaseException:
-            self._requested.discard(request)
-            raise
+        return self.call(functools.partial(self._create_task, work, if_cancelled))
 
     def call(self, work: Callable[[], Any]) -> bool:
         if not self.closed:
             self.loop.call_soon_threadsafe(work, context=Context())
         return not self.closed
 
-    def _create_task(self, request: tuple[Any, ...]) -> None:
-        self._requested.discard(request)
+    def after_ready_work(self, work: Callable[[], None], turns: int = 3) -> None:
+        """Run `work` once the loop has read what has arrived, and resumed its tasks."""
+        if turns and self.running:
+            self.call(functools.partial(self.after_ready_work, work, turns - 1))
+        else:
+            work()
 
+    def _create_task(self, work: Callable[[], None], if_cancelled: Callable[[], None]) -> None:
         async def run() -> None:
-            await asyncio.sleep(0)
-            await greenlet_spawn(*request)
+            try:
+                await asyncio.sleep(0)
+            except asyncio.CancelledError:
+                if_cancelled()
+                raise
+            await greenlet_spawn(work)
 
         coroutine = run()
         coroutine.send(None)  # Started, it can't warn that a stopped loop never awaited it.
@@ -202,9 +224,9 @@ class EventLoop:
                     await asyncio.sleep(0)
 
     def evict(self) -> None:
-        for tenant in self.tenants:
+        for pool in self.pools:
             try:
-                tenant.leave(self)
+                pool.on_loop_end(self)
             except Exception as error:  # From a listener of a pool that may not be the caller's.
                 raise_if_interrupted(error)
                 _log.exception("Exception closing the connections of an ended event loop")
@@ -215,26 +237,33 @@ class EventLoop:
             self._hook.aclose().send(None)
 
 
-Home = Threads | EventLoop
-homes: dict[asyncio.AbstractEventLoop, EventLoop] = {}
+Runtime = Threads | EventLoop
+known_loops: dict[asyncio.AbstractEventLoop, EventLoop] = {}
 
 
 def current_loop() -> EventLoop:
-    loop = asyncio.get_running_loop()
-    home = homes.get(loop)
-    if home is None:
+    loop = asyncio._get_running_loop()
+    if loop is None:
+        raise MissingGreenlet(
+            "This is an async engine, so it can be used only under an event loop, through await",
+            code="xd2s",
+        )
+    runtime = known_loops.get(loop)
+    if runtime is None:
         evict_ended_loops()
-        home = homes[loop] = EventLoop(loop)
-    return home
+        runtime = known_loops[loop] = EventLoop(loop)
+    return runtime
 
 
 def evict_ended_loops() -> None:
-    for home in homes.copy().values():
-        if (home.closed or home.is_vacated) and homes.pop(home.loop, None) is home:
-            home.unhook()
-            home.evict()
+    for runtime in known_loops.copy().values():
+        if (runtime.closed or runtime.is_vacated) and known_loops.pop(
+            runtime.loop, None
+        ) is runtime:
+            runtime.unhook()
+            runtime.evict()
 
 
-def can_await(home: Home) -> bool:
-    """Whether an async connection of this home can be driven from here."""
-    return bool(in_greenlet()) and (isinstance(home, Threads) or home.is_current)
+def can_await(runtime: Runtime) -> bool:
+    """Whether an async connection of this runtime can be driven from here."""
+    return bool(in_greenlet()) and (isinstance(runtime, Threads) or runtime.is_current)

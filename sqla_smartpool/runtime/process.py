@@ -11,22 +11,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
 from sqla_smartpool.runtime import loops
-from sqla_smartpool.runtime.threads import Registry, clock, launches
-from sqla_smartpool.sqla.compat import Record
+from sqla_smartpool.runtime.registry import Client, Registry
+from sqla_smartpool.runtime.threads import clock, launches
 
 _FORK_PATIENCE = 1.0
 _EXIT_PATIENCE = 0.2
-
-
-class Resident(Protocol):
-    def disown(self) -> None:
-        """In a forked child, let go of everything without touching it."""
-
-    def wind_down(self) -> None:
-        """The interpreter is exiting: start no more work that no caller asked for."""
 
 
 class Process:
@@ -39,12 +31,12 @@ class Process:
         # tell when this thread is inside already.
         self.lock: Any = _thread.RLock()
         self.deferred: deque[Callable[[], Any]] = deque()  # What such a thread has put off.
-        self.residents: Registry[Resident] = Registry()
-        self.services: dict[object, Any] = {}  # The maintainer and the host groups.
+        self.pools: Registry[Client] = Registry()
+        self.services: dict[object, Any] = {}  # The timer and the host groups.
         self.in_drivers: dict[int, float] = {}  # Our worker threads, and since when.
         self.ending: deque[tuple[int, float]] = deque(maxlen=64)  # Their native ids, and when.
-        self.successions: dict[int, Any] = {}  # In a child: its lock for replacing this object.
-        self.exiting = False
+        self.takeover_locks: dict[int, Any] = {}  # In a child: its lock for replacing this object.
+        self.exiting = False  # Once set, no work starts that a caller hasn't asked for.
 
 
 _process = Process()
@@ -56,34 +48,31 @@ def this_process() -> Process:
     """uWSGI runs no fork hooks, so every use checks the pid as well."""
     parent, pid = _process, os.getpid()
     if parent.pid != pid:
-        with parent.successions.setdefault(pid, _thread.RLock()):  # Threads may all notice at once.
+        with parent.takeover_locks.setdefault(
+            pid, _thread.RLock()
+        ):  # Threads may all notice at once.
             if _process is parent:
-                _succeed(parent)
+                _become_child(parent)
     return _process
 
 
-def _succeed(parent: Process) -> None:
+def _become_child(parent: Process) -> None:
     global _process
     _gate._at_fork_reinit()
-    _inherited.extend([parent, *parent.residents, *loops.homes.values()])
-    for home in loops.homes.values():
-        home.tenants.clear()
-    loops.homes.clear()
+    _inherited.extend([parent, *parent.pools, *loops.known_loops.values()])
+    for runtime in loops.known_loops.values():
+        runtime.pools.clear()
+    loops.known_loops.clear()
     _process = Process()
-    for resident in parent.residents:
-        resident.disown()
+    for pool in parent.pools:
+        pool.after_fork()
 
 
-def disown(record: Record) -> None:
-    """Closing an inherited connection, even by collecting it, would end the parent's."""
-    if record.socket:
-        record.socket.disown()
-    elif record.live is not None:
-        import ctypes
+def keep_forever(inherited: object) -> None:
+    """Finalizing an inherited connection, even as the interpreter exits, would end the parent's."""
+    import ctypes
 
-        # Nothing else keeps the interpreter from finalizing it at exit.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(record.live))
-    record.disown()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(inherited))
 
 
 @contextlib.contextmanager
@@ -134,12 +123,10 @@ def _is_still_ending(native_id: int, seconds: float) -> bool:
 def _at_exit() -> None:
     process = this_process()
     process.exiting = True
-    for resident in process.residents:
-        resident.wind_down()
     loops.evict_ended_loops()
-    for home in [*loops.homes.values(), *_inherited]:
-        if isinstance(home, loops.EventLoop):
-            home.unhook()
+    for runtime in [*loops.known_loops.values(), *_inherited]:
+        if isinstance(runtime, loops.EventLoop):
+            runtime.unhook()
     launches.finish()
     _wait_for_workers(_EXIT_PATIENCE)
 

@@ -47,17 +47,25 @@ def file_identity(file: int | str) -> tuple[int, int] | None:
 class Socket:
     """The driver may close the descriptor and its number be reused, so each act checks first."""
 
-    __slots__ = ("_identity", "fd", "readable")
+    __slots__ = ("_identity", "fd", "poll")
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self.readable = poller(fd)
+        self.poll = poller(fd)
         self._identity = file_identity(fd)
 
     def is_open(self) -> bool:
         return file_identity(self.fd) == self._identity
 
-    def twin(self) -> socket.socket | None:
+    def is_readable(self) -> bool:
+        """`poll` for any thread. That one is only for whoever has the connection."""
+        try:
+            return not self.is_open() or bool(poller(self.fd)())
+        except (OSError, ValueError) as error:
+            raise_if_interrupted(error)
+            return True
+
+    def dup(self) -> socket.socket | None:
         """A second handle, for a connection that is ending: it may make both non-blocking."""
         try:
             copy = socket.dup(self.fd)
@@ -68,13 +76,13 @@ class Socket:
             raise_if_interrupted(error)
         return None
 
-    def cut(self) -> None:
+    def shutdown(self) -> None:
         """End whatever call is blocked on it, on any thread or loop, in any driver."""
-        if twin := self.twin():
-            with twin, contextlib.suppress(OSError):
-                twin.shutdown(socket.SHUT_RDWR)
+        if dup := self.dup():
+            with dup, contextlib.suppress(OSError):
+                dup.shutdown(socket.SHUT_RDWR)
 
-    def disown(self) -> None:
+    def redirect_to_null(self) -> None:
         """In a forked child: whatever the driver still writes goes nowhere."""
         if self.is_open():
             null = os.open(os.devnull, os.O_RDWR)
@@ -94,21 +102,21 @@ class Socket:
             return False
 
 
-def await_hang_up(twin: socket.socket, until: float, *, on_loop: bool) -> None:
-    """Given a twin of a socket that its driver has closed, wait for the server to close too.
+def wait_for_server_close(dup: socket.socket, until: float, *, on_loop: bool) -> None:
+    """Given a duplicate of a socket that its driver has closed, wait for the server to close too.
 
     Postgres does so only after freeing the backend's place, so a slot reused after that can't
     take the server's own count past the cap.
     """
     try:
-        twin.setblocking(False)
-        twin.shutdown(socket.SHUT_WR)
+        dup.setblocking(False)
+        dup.shutdown(socket.SHUT_WR)
         while (left := until - clock()) > 0:
             if on_loop:
-                receive = asyncio.get_running_loop().sock_recv(twin, 65536)
+                receive = asyncio.get_running_loop().sock_recv(dup, 65536)
                 data = await_only(asyncio.wait_for(receive, left))
             else:
-                data = twin.recv(65536) if wait_readable(twin.fileno(), left) else b""
+                data = dup.recv(65536) if wait_readable(dup.fileno(), left) else b""
             if not data:
                 break
     except (OSError, asyncio.TimeoutError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import functools
@@ -9,34 +10,17 @@ import os
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import Context
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar
 
 from sqla_smartpool.options import JOB_LIMIT, NEVER
+from sqla_smartpool.runtime.interrupts import raise_if_interrupted
 
-T = TypeVar("T")
-
-clock: Callable[[], float] = time.monotonic
+# Wrapped, so that libraries which freeze time in tests don't find it and replace it.
+clock: Callable[[], float] = functools.partial(time.monotonic)
 if sys.platform == "linux":  # A connection also ages while the machine is suspended.
     clock = functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
-
-
-class Registry(Generic[T]):
-    """A weak set that any thread, or the collector, may change while another reads it."""
-
-    def __init__(self) -> None:
-        self._refs: set[weakref.ref[T]] = set()
-
-    def add(self, member: T) -> None:
-        self._refs.add(weakref.ref(member, self._refs.discard))
-
-    def clear(self) -> None:
-        self._refs.clear()
-
-    def __iter__(self) -> Iterator[T]:
-        return (member for ref in self._refs.copy() if (member := ref()) is not None)
 
 
 class ThreadSignal:
@@ -104,19 +88,42 @@ def start_thread(work: Callable[[], None], name: str) -> bool:
     try:
         launches.pending[token] = pid = os.getpid()  # First, so that `finish` can't miss it.
         if launches.exiting_pid == pid:
-            raise RuntimeError("can't create a thread at exit")  # As Python 3.12 does.
-        _thread.start_new_thread(launch, ())
+            del launches.pending[token]
+            return False
+        _start_with_signals_blocked(launch)
     except BaseException as error:
         launches.pending.pop(token, None)
-        from_a_signal_handler = error.__traceback__ and error.__traceback__.tb_next
-        if from_a_signal_handler or not isinstance(error, RuntimeError):
+        raise_if_interrupted(error)
+        if not isinstance(error, RuntimeError):
             raise
         return False
     return True
 
 
+# Signals that report a crash go to the thread that caused it, and must not be blocked.
+_CRASHES = {getattr(_signal, name, 0) for name in ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")}
+_BLOCKED = _signal.valid_signals() - _CRASHES
+
+
+def _start_with_signals_blocked(launch: Callable[[], None]) -> None:
+    """The kernel gives a signal to any thread that accepts it, even if the program has blocked it.
+
+    A new thread has its creator's mask, so there is no moment at which it accepts one.
+    """
+    set_mask = getattr(_signal, "pthread_sigmask", None)  # `signal`'s own builds enums, slowly.
+    if set_mask is None:
+        _thread.start_new_thread(launch, ())
+        return
+    mask = set_mask(_signal.SIG_BLOCK, ())
+    try:
+        set_mask(_signal.SIG_BLOCK, _BLOCKED)
+        _thread.start_new_thread(launch, ())
+    finally:
+        set_mask(_signal.SIG_SETMASK, mask)
+
+
 class Threads:
-    """The home of every connection that no event loop owns."""
+    """The runtime of every connection that no event loop owns."""
 
     closed = False
     running = True
@@ -124,14 +131,19 @@ class Threads:
     def signal(self) -> ThreadSignal:
         return ThreadSignal()
 
-    def spawn(self, work: Callable[..., None], *args: Any) -> bool:
-        return start_thread(functools.partial(work, *args), "smartpool-worker")
+    def spawn(
+        self, work: Callable[[], None], if_cancelled: Callable[[], None] | None = None
+    ) -> bool:
+        return start_thread(work, "smartpool-worker")
 
     def caller(self) -> int:
         return threading.get_ident()
 
-    def interrupt(self, caller: Any) -> None:
-        """A thread can't be. It is left to end by its driver's timeout."""
+    def after_ready_work(self, work: Callable[[], None]) -> None:
+        work()
+
+    def cancel(self, worker: object) -> None:
+        """A thread can't be cancelled. It is left to end by its driver's timeout."""
 
 
 THREADS = Threads()
@@ -159,7 +171,7 @@ class Daemon:
     def sleep(self, seconds: float) -> None:
         raise NotImplementedError
 
-    def ring(self) -> None:
+    def cut_sleep(self) -> None:
         """Cut `sleep` short."""
         raise NotImplementedError
 
@@ -167,7 +179,7 @@ class Daemon:
         self._wanted = True
         if not self._running.locked():
             return start_thread(self._run, self.name)
-        self.ring()
+        self.cut_sleep()
         return True
 
     def _run(self) -> None:

@@ -35,10 +35,11 @@ class Rig:
     def __repr__(self):
         return f"<{self.name}>"
 
-    def engine(self, *, relay=None, tls=False, login=None, connect_args=None, **options):
-        url = self.db.url(self.driver, tls=tls, port=relay and relay.port, **login or {})
+    def engine(self, *, url=None, relay=None, tls=False, login=None, connect_args=None, **options):
+        """`poolclass=None` gives the stock pool, as a control."""
+        url = url or self.db.url(self.driver, tls=tls, port=relay and relay.port, **login or {})
         connect_args = self.db.connect_args(self.driver, tls) | (connect_args or {})
-        engine = self._create(url, poolclass=SmartPool, connect_args=connect_args, **options)
+        engine = self._create(url, connect_args=connect_args, **{"poolclass": SmartPool} | options)
         self.engines.append(engine)
         return engine
 
@@ -216,6 +217,7 @@ def on(names):
 
 on_every_driver = on(list(RIGS))
 on_network_drivers = on(served_by("postgres", "mariadb"))
+on_postgres_drivers = on(served_by("postgres"))
 on_in_process_drivers = on(served_by(None))
 with_and_without_tls = pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 on_each_server = pytest.mark.parametrize("kind", ["postgres", "mariadb"])

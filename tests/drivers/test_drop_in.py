@@ -2,12 +2,15 @@
 
 import gc
 
+import psycopg
+import psycopg2.extensions
 import pytest
 from sqlalchemy import create_engine, event, exc, text
 from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 from sqlalchemy.pool import QueuePool
 
 from sqla_smartpool import SmartPool
+from tests.drivers.rig import make_rig, on
 
 EVENTS = "connect first_connect checkout checkin reset invalidate soft_invalidate close detach"
 
@@ -197,8 +200,6 @@ def test_spares_get_the_engines_isolation_level_and_late_listeners(db):
 
 
 def test_a_pool_instance_and_pool_events(db):
-    import psycopg
-
     seen = []
     pool = SmartPool(
         lambda: psycopg.connect(db.url().set(drivername="postgresql").render_as_string(False)),
@@ -263,3 +264,52 @@ def test_a_server_that_goes_away_under_a_listener_is_ridden_out(db, driver):
     with engine.connect(), engine.connect():
         assert engine.pool.stats().connect_failures == 1
     engine.dispose()
+
+
+@pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
+def test_a_connection_class_of_the_users_hears_of_every_rollback(db, driver):
+    class Mine(psycopg.Connection if driver == "psycopg" else psycopg2.extensions.connection):
+        def rollback(self):
+            calls.append("rollback")
+            super().rollback()
+
+    dsn = db.url().set(drivername="postgresql").render_as_string(False)
+    connect = Mine.connect if driver == "psycopg" else Mine
+    for poolclass in (QueuePool, SmartPool):
+        calls = []
+        engine = create_engine(db.url(driver), poolclass=poolclass, creator=lambda: connect(dsn))
+        engine.connect().close()
+        calls.clear()
+        engine.connect().close()
+        assert calls == ["rollback"]
+        engine.dispose()
+
+
+@on(["asyncpg", "psycopg_async"])
+def test_an_async_invalidation_is_over_when_it_returns(rig):
+    engine = rig.engine()
+    with engine.connect() as other:
+        for _ in range(20):
+            with engine.connect() as connection:
+                assert connection.scalar(text("SELECT pg_try_advisory_lock(1)"))
+                connection.invalidate()
+                assert not engine.pool.stats().closing
+                assert other.scalar(text("SELECT pg_try_advisory_xact_lock(1)"))
+                other.rollback()
+
+
+@on(["psycopg", "psycopg2", "pg8000", "psycopg_async", "asyncpg", "pymysql"])
+def test_handle_error_hears_of_a_failed_ping(rig):
+    engine, heard = rig.engine(pool_ping_after=0), []
+    event.listen(engine, "handle_error", lambda context: heard.append(context.is_pre_ping))
+    rig.use(engine)
+    rig.db.kill_backends()
+    rig.use(engine)
+
+    assert heard == [True]
+
+
+@pytest.mark.parametrize("poolclass", [None, SmartPool])
+def test_an_async_engine_used_from_sync_code_says_so(db, poolclass):
+    with pytest.raises(exc.MissingGreenlet):
+        make_rig("asyncpg", db).engine(poolclass=poolclass).connect()

@@ -236,7 +236,7 @@ def test_in_query_and_return(trial, transact):
 @pytest.mark.parametrize("libpq", ["newest", "before 17"])
 def test_a_long_statement_is_stopped_on_the_server_too(trial, libpq, monkeypatch):
     if libpq == "before 17":
-        monkeypatch.setattr(AsyncPsycopg, "cancel_key", lambda d, c: d._pgconn(c).get_cancel())
+        monkeypatch.setattr(AsyncPsycopg, "take_notes", lambda d, c: d.raw(c).pgconn.get_cancel())
     engine = trial.engine()
     statement = "UPDATE jobs SET id = 2 WHERE pg_sleep(600) IS NULL"
     sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND usename = %s"

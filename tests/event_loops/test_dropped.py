@@ -4,6 +4,7 @@ import asyncio
 import gc
 
 import pytest
+from sqlalchemy.exc import SAWarning
 
 from tests.event_loops.engines import disposing, on_network_drivers, use
 from tests.support.waiting import aeventually
@@ -32,6 +33,7 @@ def test_its_slot_comes_back_and_its_transaction_ends(rig, caplog, elsewhere):
             assert await waiter != dropped
             await aeventually(lambda: dropped not in rig.db.backends())
 
-    asyncio.run(main())
+    with pytest.warns(SAWarning, match="non-checked-in connection"):
+        asyncio.run(main())
     assert rig.db.sql("SELECT id FROM jobs") == []
     assert "dropped without close()" in caplog.text

@@ -6,6 +6,8 @@ import types
 import weakref
 from collections import Counter, defaultdict, deque
 
+from sqlalchemy import NullPool, create_engine
+from sqlalchemy.dialects import registry
 from sqlalchemy.engine.default import DefaultDialect
 
 from sqla_smartpool import SmartPool, drivers
@@ -30,11 +32,15 @@ class Driver(drivers.Driver):
     connects_on_worker = True
     rolls_back_at_once = True
 
+    def timeout_params(self):
+        return ("connect_timeout",)
+
     def fileno(self, connection):
         return connection.socket.fileno()
 
 
 drivers.DRIVERS["fake", False] = Driver()
+registry.register("fake", __name__, "Dialect")
 
 
 class Connection:
@@ -47,6 +53,9 @@ class Connection:
         self.server.step(phase, self)
         if phase != "close" and self.peer.fileno() < 0:
             raise Error("the server closed the connection")
+
+    def cursor(self):
+        """Making one stands for running a statement."""
 
     def rollback(self):
         self.step("reset")
@@ -83,11 +92,17 @@ class Server:
         return {ref() for ref in self.refs.copy()} - {None}
 
     def pool(self, **options):
-        dialect = Dialect(dbapi=types.SimpleNamespace(Error=Error, paramstyle="qmark"))
-        self.pools.append(SmartPool(self.connect, dialect=dialect, **options))
+        """A pool whose way to connect is create_engine's own. Its dialect is `self.dialect`."""
+        dbapi = types.SimpleNamespace(connect=self.connect, Error=Error, paramstyle="qmark")
+        engine = create_engine("fake://", module=dbapi, poolclass=NullPool, _initialize=False)
+        self.dialect = engine.dialect
+        creator = options.pop("creator", engine.pool._creator)
+        kind = options.pop("kind", SmartPool)
+        self.pools.append(kind(creator, dialect=engine.dialect, **options))
         return self.pools[-1]
 
-    def connect(self):
+    def connect(self, **params):
+        self.params = params
         self.step("connect", None)
         with self._lock:
             connection = Connection(self)

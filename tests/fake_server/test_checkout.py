@@ -8,7 +8,7 @@ from sqlalchemy import event, exc
 
 from sqla_smartpool import PoolClosedError, PoolTimeoutError
 from sqla_smartpool.core import planner
-from sqla_smartpool.runtime.timer import Maintainer
+from sqla_smartpool.runtime.timer import Timer
 from tests.fake_server.fake import Error, assert_full_capacity, fail, hang
 from tests.support.waiting import eventually
 
@@ -30,7 +30,7 @@ def fill(pool, count):
 
 def test_nothing_happens_before_first_use(server, monkeypatch):
     woken = []
-    monkeypatch.setattr(Maintainer, "wake", lambda _: woken.append(threading.current_thread()))
+    monkeypatch.setattr(Timer, "wake", lambda _: woken.append(threading.current_thread()))
     pool = server.pool(pool_min_idle=2)
     pool.status(), pool.stats(), pool.resize(pool_size=3), pool.dispose(), pool.recreate()
     assert not server.calls

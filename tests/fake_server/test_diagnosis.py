@@ -34,7 +34,7 @@ def test_a_timeout_names_the_holders_and_what_to_try(threads):
 
     message = str(threads.submit(timeout_of, engine.connect).result())
     assert "queue phase: 2 in use, 0 idle, 0 opening, 0 waiting, cap 2" in message
-    assert "taken while the pool was at most half full" in message
+    assert "To see where every connection was taken, set pool_leak_threshold" in message
     assert "thread MainThread for " in message
     assert f"{__file__}:{line} in test_a_timeout_names_the_holders" in message
     assert "raise pool_size" in message

@@ -1,6 +1,7 @@
 """Whatever happens in whichever phase, the caller's exception comes out and no slot is lost."""
 
 import contextlib
+import ctypes
 import gc
 import inspect
 import itertools
@@ -25,6 +26,11 @@ OPTIONS = {"pool_size": 2, "max_overflow": 0, "pool_ping_after": 0}
 
 class TimeLimit(Exception):
     """Like Celery's and Airflow's, it is no BaseException."""
+
+
+class PaddedTimeLimit(Exception):
+    def __init__(self, message="out of time"):
+        super().__init__(message)
 
 
 class Alarm:
@@ -179,9 +185,36 @@ def test_a_handler_that_drops_its_arguments_is_still_recognised(server, alarm):
         pool.connect().close()
 
 
-def test_a_ping_that_looks_at_its_own_frame_is_no_signal_handler(server):
+@pytest.mark.parametrize("kind", [TimeLimit, PaddedTimeLimit])
+@pytest.mark.parametrize("phase", ["ping", "reset"])
+def test_an_exception_sent_from_another_thread_comes_out(server, phase, kind):
+    def receive(connection):
+        me = ctypes.c_ulong(threading.get_ident())
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(me, ctypes.py_object(kind))
+        while True:
+            pass
+
+    pool = server.pool(**OPTIONS, pool_ping=lambda connection: connection.step("ping"))
+    fill(pool, 1)
+    server.on_next(phase, receive)
+    with pytest.raises(kind):
+        pool.connect().close()
+    assert_full_capacity(pool)
+
+
+def test_a_rollbacks_own_error_is_only_logged_as_on_queuepool(server, caplog):
+    def refuse(connection):
+        raise RuntimeError
+
+    server.on_next("reset", refuse)
+    server.pool().connect().close()
+    assert "Exception during reset" in caplog.text
+
+
+@pytest.mark.parametrize("depth", [0, 1, 2])
+def test_a_ping_that_looks_at_a_frame_is_no_signal_handler(server, depth):
     def ping(connection):
-        frame = inspect.currentframe()
+        frame = sys._getframe(depth)
         raise Error(frame.f_code.co_name)
 
     pool = server.pool(**OPTIONS, pool_ping=ping)
@@ -270,6 +303,12 @@ def cold_pool(server, pool, threads):
     return lambda: pool.connect().close()
 
 
+def cold_pool_with_listeners(server, pool, threads):
+    event.listen(server.dialect, "do_connect", lambda *_: None)
+    event.listen(pool, "connect", lambda *_: None)
+    return lambda: pool.connect().close()
+
+
 def dead_connection(server, pool, threads):
     fill(pool, 1)[0].kill()
     return lambda: pool.connect().close()
@@ -300,7 +339,14 @@ def every_step(scenario, threads, background, action):
         server.shut_down()
 
 
-SCENARIOS = [idle_connection, cold_pool, dead_connection, hand_off, disposal]
+SCENARIOS = [
+    idle_connection,
+    cold_pool,
+    cold_pool_with_listeners,
+    dead_connection,
+    hand_off,
+    disposal,
+]
 
 
 @pytest.mark.parametrize("background", [True, False])
@@ -339,7 +385,7 @@ def test_a_finalizer_returns_a_connection_at_every_line(scenario, threads, how):
         if not fired:
             assert number > 50
             return
-        eventually(lambda pool=pool: pool._broker.ledger.in_use == 0)
+        eventually(lambda pool=pool: pool._manager.ledger.in_use == 0)
         assert_full_capacity(pool)
         server.shut_down()
 

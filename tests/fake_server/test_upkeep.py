@@ -4,9 +4,9 @@ import sys
 import threading
 
 import pytest
+from sqlalchemy import event
 
-from sqla_smartpool import PoolTimeoutError
-from sqla_smartpool.core.backoff import Failure, Outage
+from sqla_smartpool.core.backoff import Backoff, Failure
 from sqla_smartpool.runtime import threads as concurrency
 from tests.fake_server.fake import Error, fail
 from tests.fake_server.test_checkout import fill, queue_up
@@ -24,8 +24,8 @@ class Clock:
 
     def advance(self, pool, seconds):
         self.now += seconds
-        pool._broker.tend()
-        eventually(lambda: not pool._broker.ledger.working)
+        pool._manager.on_timer()
+        eventually(lambda: not pool._manager.ledger.working)
 
 
 @pytest.fixture
@@ -35,8 +35,8 @@ def clock(monkeypatch):
         ours = name.startswith("sqla_smartpool.") and name != "sqla_smartpool.runtime.timer"
         if ours and hasattr(module, "clock"):
             monkeypatch.setattr(module, "clock", fake)
-    # The test is the maintainer, which also shows that checkouts don't depend on it.
-    monkeypatch.setattr("sqla_smartpool.runtime.timer.Maintainer.add", lambda self, pool: None)
+    # The test is the timer, which also shows that checkouts don't depend on it.
+    monkeypatch.setattr("sqla_smartpool.runtime.timer.Timer.schedule", lambda *_: None)
     return fake
 
 
@@ -60,7 +60,7 @@ def test_an_empty_pool_has_no_timer(server, clock):
     clock.advance(pool, 121)
     clock.advance(pool, 5)
     assert not server.open
-    assert pool._broker.ledger.wake_at == float("inf")
+    assert pool._manager.ledger.wake_at == float("inf")
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,12 @@ def test_a_busy_pools_caller_never_waits_for_a_recycle(server, clock):
     assert pool.stats().closes["recycled"] >= 3
 
 
-def test_age_is_judged_at_checkout_without_the_maintainer(server, clock):
+def test_age_is_judged_at_checkout_without_the_timer(server, clock):
     pool = server.pool(recycle=100)
     [old] = fill(pool, 1)
     clock.now += 101
     assert pool.connect().dbapi_connection is not old
-    assert old.closed
+    eventually(lambda: old.closed)
 
 
 def test_a_held_connection_outlives_its_age(server, clock):
@@ -173,24 +173,55 @@ def test_a_long_hold_counts_as_quiet(server, clock):
     pool = server.pool()
     for seconds, pings in [(0.4, 0), (0.6, 1)]:
         lease = pool.connect()
+        lease.cursor()
         clock.now += seconds
         lease.close()
         pool.connect().close()
         assert server.calls["ping"] == pings
 
 
-def test_a_waiter_with_no_time_for_a_ping_leaves_the_connection_alone(server, clock, threads):
+def test_checkouts_that_send_nothing_do_not_put_off_the_keepalive(server, clock):
+    pool = server.pool(pool_keepalive=10, pool_ping_after=60)
+    for _ in range(11):
+        pool.connect().close()
+        clock.advance(pool, 1)
+    assert server.calls["ping"] == 1
+
+
+def test_no_replacement_opens_ahead_where_that_would_run_the_users_code(server, clock):
+    pool, logins = server.pool(recycle=100, pool_ping_after=600), []
+    event.listen(server.dialect, "do_connect", lambda *_: logins.append(threading.current_thread()))
+    for _ in range(150):
+        pool.connect().close()
+        clock.advance(pool, 1)
+    assert logins == [threading.current_thread()] * 2
+
+
+def test_a_login_may_take_longer_than_the_pool_timeout(server, clock):
+    pool, logins = server.pool(), []
+
+    @event.listens_for(server.dialect, "do_connect")
+    def log_in(*args):
+        logins.append(clock.now)
+        clock.now += 60
+        pool._manager.on_timer()
+
+    assert pool.connect().is_valid
+    assert len(logins) == 1
+
+
+def test_a_waiter_who_is_served_at_the_last_moment_still_gets_its_ping(server, clock, threads):
     pool = server.pool(pool_size=1, max_overflow=0, pool_ping_after=0)
     held = pool.connect()
     waiter = queue_up(pool, threads)
     clock.now += 29.95
     held.close()
-    assert isinstance(waiter.exception(20), PoolTimeoutError)
-    assert (server.calls["ping"], pool.checkedin()) == (0, 1)
+    assert waiter.result(20).is_valid
+    assert server.calls["ping"] == 1
 
 
 def test_an_old_blip_does_not_use_up_the_next_outages_retries():
-    outage = Outage(ride_out=10)
+    outage = Backoff(ride_out=10)
     outage.note(Failure.DOWN, now=0, returns=0)
     outage.note(Failure.DOWN, now=60, returns=500)
     assert outage.worth_waiting

@@ -9,6 +9,7 @@ import pytest
 from sqlalchemy import create_engine
 
 from sqla_smartpool import SmartPool
+from tests.drivers.conftest import pytest_pyfunc_call, rig, shared_database  # noqa: F401
 from tests.support.postgres import Postgres
 from tests.support.relay import Relay
 

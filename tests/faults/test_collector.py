@@ -11,7 +11,7 @@ from tests.support.waiting import eventually
 COLLECTORS = {
     "this thread": lambda pool: gc.collect(0),
     "another thread": lambda pool: in_thread(gc.collect, 0).result(PATIENCE),
-    "inside the lock": lambda pool: in_thread(pool._broker.read, lambda: gc.collect(0)).result(
+    "inside the lock": lambda pool: in_thread(pool._manager.read, lambda: gc.collect(0)).result(
         PATIENCE
     ),
 }
@@ -68,7 +68,7 @@ def test_collections_at_any_moment_lose_no_slot(link):
 
     def collect_until_done():
         gc.collect()
-        # The call does nothing while another thread, such as the maintainer, is mid-collection.
+        # The call does nothing while another thread, such as the timer, is mid-collection.
         return all(thread.done() for thread in threads) and not engine.pool.checkedout()
 
     thresholds = gc.get_threshold()

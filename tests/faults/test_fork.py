@@ -1,13 +1,15 @@
 """A child never uses, resets or closes what it inherited, with fork hooks or without."""
 
+import gc
 import multiprocessing
 import os
 import threading
 
 import pytest
-from sqlalchemy import create_engine, event
+from sqlalchemy import create_engine, event, exc
 
-from sqla_smartpool import SmartPool
+from sqla_smartpool import InheritedConnectionError, SmartPool
+from tests.drivers.rig import on_network_drivers, with_and_without_tls
 from tests.faults.harness import FORKS, PATIENCE, Child, ask, backend, fill, in_thread
 from tests.support.waiting import eventually
 
@@ -59,15 +61,7 @@ def test_a_thousand_forks_of_a_busy_parent(link):
 
 @pytest.mark.parametrize("name", ["first_connect", "connect"])
 def test_fork_during_the_first_connects_listeners(link, name):
-    engine = link.engine(pool_size=2, max_overflow=0, pool_background=False)
-    assert_child_connects_meanwhile(engine, name)
-
-
-def test_fork_while_a_worker_is_in_the_first_connects_listeners(slow_link):
-    assert_child_connects_meanwhile(slow_link.engine(pool_size=2, max_overflow=0), "connect")
-
-
-def assert_child_connects_meanwhile(engine, name):
+    engine = link.engine(pool_size=2, max_overflow=0)
     parent, entered, forked = os.getpid(), threading.Event(), threading.Event()
 
     @event.listens_for(engine, name, insert=True)
@@ -157,3 +151,30 @@ def test_inherited_connection_closed_in_the_child_stays_out_of_its_pool(link):
 
     with engine.connect() as inherited:
         assert Child(close_inherited).result()
+
+
+@on_network_drivers
+@with_and_without_tls
+def test_on_every_driver_a_child_leaves_its_parents_connections_alone(rig, tls):
+    rig.db.sql("DROP TABLE IF EXISTS jobs")
+    rig.db.sql("CREATE TABLE jobs (id int)")
+    engine = rig.engine(tls=tls, pool_size=2, max_overflow=0, pool_pre_ping=False)
+    parents = rig.fill(engine, 2)
+
+    def child():
+        own = rig.fill(engine, 2)
+        with pytest.raises((InheritedConnectionError, exc.StatementError), match="before a fork"):
+            rig.backend(held)
+        held.close()
+        engine.dispose()
+        gc.collect(1)
+        return list(own)
+
+    with engine.connect() as held:
+        held.exec_driver_sql("INSERT INTO jobs VALUES (1)")
+        assert len(set(Child(rig.drive, child).result()) - parents) == 2
+        assert rig.db.sql("SELECT id FROM jobs") == []
+        held.commit()
+
+    assert rig.db.sql("SELECT id FROM jobs") == [(1,)]
+    assert rig.fill(engine, 2) == parents

@@ -24,7 +24,7 @@ ANOTHER_THREAD = -1
 
 def fork_unnoticed():
     """Skips only our hook. A bare C fork hangs its child if a pytest thread wants the GIL."""
-    with patch.object(forking, "_succeed"):
+    with patch.object(forking, "_become_child"):
         return os.fork()
 
 
@@ -59,7 +59,7 @@ def process(monkeypatch):
     monkeypatch.setattr(forking, "_process", forking.Process())
     monkeypatch.setattr(forking, "_inherited", [])
     monkeypatch.setattr(forking, "launches", Launches())  # An exit bars new threads for good.
-    monkeypatch.setattr(loops, "homes", {})
+    monkeypatch.setattr(loops, "known_loops", {})
     return forking.this_process()
 
 
@@ -180,17 +180,14 @@ class Resident:
     def __init__(self):
         self.calls = []
 
-    def disown(self):
-        self.calls.append("disown")
-
-    def wind_down(self):
-        self.calls.append("wind down")
+    def after_fork(self):
+        self.calls.append("after fork")
 
 
 def test_a_child_lets_go_before_it_runs_any_of_the_users_code(process):
-    process.residents.add(resident := Resident())
+    process.pools.add(resident := Resident())
 
-    assert Child(lambda: resident.calls).result() == ["disown"]
+    assert Child(lambda: resident.calls).result() == ["after fork"]
     assert resident.calls == []
 
 
@@ -198,7 +195,7 @@ def test_a_child_lets_go_before_it_runs_any_of_the_users_code(process):
 def test_a_child_never_collects_what_it_inherited(process, fork):
     # Collecting a pool would run its driver's finalizers, which say goodbye to the server.
     kept = [Resident()]
-    process.residents.add(kept[0])
+    process.pools.add(kept[0])
 
     def survives():
         forking.this_process()
@@ -212,12 +209,12 @@ def test_a_child_never_collects_what_it_inherited(process, fork):
 def test_a_child_that_ends_its_parents_loop_evicts_nobody(process, fork):
     async def main():
         home, tenant = loops.current_loop(), Mock()
-        home.tenants.add(tenant)
+        home.pools.add(tenant)
 
         def end_loop():
             forking.this_process()
             home.evict()
-            return tenant.leave.called, len(loops.homes)
+            return tenant.on_loop_end.called, len(loops.known_loops)
 
         return Child(end_loop, fork=fork).result()
 
@@ -226,21 +223,18 @@ def test_a_child_that_ends_its_parents_loop_evicts_nobody(process, fork):
 
 def test_a_child_pins_a_connection_whose_socket_it_cannot_redirect():
     # A reference that nothing drops, not even the interpreter as it exits.
-    record = Mock(socket=None, live=Resident())
-    connection = weakref.ref(record.live)
-    forking.disown(record)
-    record.live = None
+    kept = [Resident()]
+    connection = weakref.ref(kept[0])
+    forking.keep_forever(kept.pop())
 
     assert connection() is not None
-    record.disown.assert_called_once()
 
 
 def test_an_exit_stops_the_spares_and_waits_briefly_for_workers(time, process, other_thread):
-    process.residents.add(resident := Resident())
     other_thread(forking.in_driver())
     forking._at_exit()
 
-    assert process.exiting and resident.calls == ["wind down"]
+    assert process.exiting
     assert time.sleeps == 2
 
 
@@ -259,7 +253,7 @@ def test_an_exit_evicts_ended_loops_and_unhooks_the_rest(process):
     ended = Mock(loops.EventLoop, loop="ended", closed=True)
     running = Mock(loops.EventLoop, loop="running", closed=False, is_vacated=False)
     inherited = Mock(loops.EventLoop)
-    loops.homes.update(ended=ended, running=running)
+    loops.known_loops.update(ended=ended, running=running)
     forking._inherited.extend([Resident(), inherited])
     forking._at_exit()
 

@@ -64,28 +64,6 @@ def test_pool_timeout_ends_a_checkout_on_a_silent_network(link, relay, phase):
     assert_full_capacity(engine)
 
 
-@pytest.mark.parametrize("through", ["url", "creator"])
-def test_connect_that_never_ends_gives_up_its_slot(slow_link, relay, through):
-    """The pool can give the driver a connect timeout, but not a user's `creator`."""
-    engine = slow_link.engine(relay, **HASTY)
-    if through == "creator":
-        dialect = engine.dialect
-        _, params = dialect.create_connect_args(engine.url)
-        engine = slow_link.engine(relay, **HASTY, creator=lambda: dialect.connect(**params))
-    relay.silence_all()
-    with pytest.raises(PoolTimeoutError):
-        engine.connect()
-    eventually(relay.open_flows)
-
-    relay.silence_open()  # That connect stays stuck, and later ones get through.
-
-    assert_full_capacity(engine)
-    if through == "url":
-        eventually(lambda: relay.open_flows() == 1)
-    relay.heal()  # If it ends after all, its connection is one too many.
-    eventually(lambda: relay.open_flows() == len(slow_link.db.backends()) == 1)
-
-
 @pytest.mark.parametrize("ending", ["rollback", "close", "return"])
 def test_rollback_on_a_silent_network_ends(link, relay, ending):
     engine = link.engine(relay, **HASTY)

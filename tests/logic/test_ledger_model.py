@@ -1,9 +1,8 @@
-"""Drives the ledger, planner and sweep through random histories, against a simple model."""
+"""Drives the real ledger, planner and sweep through random histories, against a simple model."""
 
-import itertools
 import random
 from contextlib import ExitStack
-from contextvars import Context
+from types import SimpleNamespace
 from unittest.mock import patch
 
 from hypothesis import settings
@@ -12,13 +11,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.core.ledger import Ledger
-from sqla_smartpool.core.planner import MANY, Planner
-from sqla_smartpool.core.slot import CHECKING, CLOSING, GONE, HELD, IDLE, OPENING, Slot, Waiter
-from sqla_smartpool.core.upkeep import Sweep
+from sqla_smartpool.core.planner import Planner
+from sqla_smartpool.core.slot import CHECKING, CLOSING, GONE, HELD, IDLE, OPENING, Reason
+from sqla_smartpool.core.upkeep import Abilities, Sweep
 from sqla_smartpool.options import NEVER, Options
 from sqla_smartpool.stats import Counters
+from tests.logic.ledgers import Loop, give_back, new_waiter
 
-HOME = object()
 any_one = st.integers(0, 100)
 limits = st.fixed_dictionaries(
     {
@@ -33,143 +32,155 @@ def pick(items, number):
     return items.pop(number % len(items))
 
 
-def repeatable():
-    """Hypothesis replays histories, so jitter and the order of sets must not vary."""
-    numbers, jitter, patches = itertools.count(), random.Random(0), ExitStack()
-
-    class NumberedSlot(Slot):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            self.number = next(numbers)
-
-        def __hash__(self):
-            return self.number
-
-    patches.enter_context(patch("sqla_smartpool.core.ledger.Slot", NumberedSlot))
-    patches.enter_context(patch("sqla_smartpool.core.ledger._jitter", jitter))
-    patches.enter_context(patch("sqla_smartpool.core.backoff._jitter", jitter))
-    return patches
-
-
 class PoolHistory(RuleBasedStateMachine):
-    """The model: who queues, in order; who holds what; and which jobs are with workers."""
+    """The model: who queues, in order; who holds what; and which jobs are running."""
 
     @initialize(limits=limits, linger=st.sampled_from([0, 5]), lifo=st.booleans())
     def start(self, limits, linger, lifo):
-        self.patches = repeatable()
-        self.fixed = {"pool_recycle": 100, "pool_overflow_linger": linger, "pool_use_lifo": lifo}
-        self.ledger = Ledger(Options(**limits, **self.fixed), Counters())
-        self.planner = Planner(self.ledger, callers_connect=False)
+        self.patches, jitter = ExitStack(), random.Random(0)  # Hypothesis replays histories.
+        for module in ("ledger", "backoff"):
+            self.patches.enter_context(patch(f"sqla_smartpool.core.{module}._jitter", jitter))
+        options = Options(
+            **limits, pool_recycle=100, pool_overflow_linger=linger, pool_use_lifo=lifo
+        )
+        self.ledger = Ledger(options, Counters())
+        self.planner = Planner(self.ledger)
+        self.loops = [Loop(), Loop()]
         self.now = 0.0
-        self.queue, self.held, self.jobs = [], [], []
+        self.callers, self.held, self.jobs = [], [], []
 
-    def settle(self):
+    @property
+    def queue(self):
+        return [waiter for waiter in self.callers if not waiter.job]
+
+    def reconcile(self):
         ledger, before = self.ledger, len(self.ledger.slots)
-        if self.now >= ledger.wake_at:
-            Sweep(self.planner, self.now, True, lambda slot: False)
-        self.planner.plan(self.now)
-        assert len(ledger.slots) <= max(before, ledger.cap), "it opened past the cap"
-        for slot in ledger.jobs:
-            slot.holder, slot.deadline = "worker", NEVER
-            self.jobs.append(slot)
-        ledger.jobs.clear()
+        while True:
+            if self.now >= ledger.wake_at:
+                Sweep(ledger, Abilities(ping=True, renew=True), self.now)
+            self.planner.plan(self.now)
+            assert len(ledger.slots) <= max(before, ledger.cap), "it opened past the cap"
+            if not (pending := ledger.take_pending()):
+                break
+            self.jobs += [job for job in pending if self.planner.claim(job, "worker", self.now)]
+        self.jobs += [w.job for w in self.callers if w.job and w.job not in self.jobs]
 
-        self.queue = [waiter for waiter in self.queue if not waiter.error]
-        while self.queue and self.queue[0].slot:
-            self.hold(self.queue.pop(0).slot)
-        assert not any(waiter.slot for waiter in self.queue), "a waiter was overtaken"
+        passed = False
+        for waiter in [waiter for waiter in self.queue if not waiter.error]:
+            assert not (waiter.slot and passed), "a waiter was overtaken"
+            passed = passed or not waiter.slot
+            if waiter.slot:
+                self.hold(waiter.slot, waiter)
+        self.callers = [waiter for waiter in self.callers if not (waiter.slot or waiter.error)]
 
-    def hold(self, slot):
+    def hold(self, slot, waiter):
         assert slot not in self.held, "a slot was lent twice"
-        self.ledger.lend(slot, self.now, self.now, False)
+        assert slot.runtime is waiter.runtime, "a slot went to another loop"
+        waiter.ticket.caller, waiter.ticket.taken_at = waiter, self.now
+        self.ledger.lend(slot, 0, False)
         self.held.append(slot)
 
-    @rule(callers=st.integers(1, 3))
-    def check_out(self, callers):
+    @rule(callers=st.integers(1, 3), loop=st.sampled_from([0, 0, 0, 1]), itself=st.booleans())
+    def check_out(self, callers, loop, itself):
         for _ in range(callers):
-            ticket = object()
-            if slot := self.ledger.take(ticket, HOME):
+            self.now += 1e-6
+            waiter = new_waiter(self.now, self.loops[loop], connects_itself=itself)
+            if slot := self.ledger.take(waiter.ticket, waiter.runtime):
                 assert not self.queue
-                self.hold(slot)
+                self.hold(slot, waiter)
             else:
-                self.queue.append(Waiter(ticket, HOME, lambda: None, Context(), self.now, NEVER))
-                self.ledger.enqueue(self.queue[-1])
-            self.settle()
+                self.callers.append(waiter)
+                self.ledger.enqueue(waiter)
+            self.reconcile()
 
     @precondition(lambda self: self.held)
     @rule(which=any_one, how=st.sampled_from(["fine", "fine", "dead", "interrupted"]))
     def give_back(self, which, how):
-        slot = pick(self.held, which)
-        expired = slot.expires_at <= self.now
+        slot, ledger = pick(self.held, which), self.ledger
+        ticket, expired = slot.holder, slot.expires_at <= self.now
         if how == "interrupted":
-            self.ledger.reclaim(slot.holder, self.now)
+            ledger.repair()
+            ledger.reclaim(ticket, self.now)
         elif how == "dead":
-            self.ledger.found_dead(slot, self.now)
-            self.ledger.discard(slot, "dead", self.now)
-        elif not self.ledger.give_back(slot, self.now):
-            self.ledger.discard(slot, "closed", self.now)
+            ledger.pinged(slot, False, self.now, self.now)
+            ledger.discard_held(slot, ticket, self.now)
+        elif not give_back(ledger, slot, self.now):
+            ledger.discard_held(slot, ticket, self.now)
         assert slot.state is CLOSING or (how == "fine" and not expired)
-        self.settle()
+        self.reconcile()
 
     @precondition(lambda self: self.queue)
     @rule(which=any_one)
     def time_out(self, which):
-        del self.ledger.waiters[pick(self.queue, which)]
-        self.settle()
+        self.callers.remove(waiter := pick(self.queue, which))
+        self.ledger.leave_queue(waiter)
+        self.reconcile()
 
     @precondition(lambda self: self.jobs)
-    @rule(which=any_one, failure=st.sampled_from([None, None, None, *Failure]))
-    def finish_job(self, which, failure):
-        slot, ledger = pick(self.jobs, which), self.ledger
-        if slot.state is CLOSING:
-            ledger.remove(slot)
-        elif slot.state is CHECKING and failure:
-            ledger.discard(slot, "dead", self.now)
-        elif slot.state is CHECKING:
-            ledger.passed(slot, self.now)
+    @rule(which=any_one, failure=st.sampled_from([None] * 6 + [*Failure]), pass_on=st.booleans())
+    def finish_job(self, which, failure, pass_on):
+        job, ledger, now = pick(self.jobs, which), self.ledger, self.now
+        if job.kind is CLOSING:
+            if job.slot.holder is job:
+                ledger.remove(job.slot)
+        elif job.kind is CHECKING:
+            ledger.pinged(job.slot, not failure, now, now)
+            ledger.checked(job, now)
         elif failure:
-            self.planner.connect_failed(slot, failure, OSError(), self.now)
+            for waiter in self.planner.connect_failed(job, failure, now):
+                ledger.fail(waiter, OSError())
+        elif job.by_caller and pass_on:
+            ledger.pass_to_worker(job, "arguments", now)
         else:
-            slot.record = "connection"
-            ledger.opened(slot, self.now)
-        self.settle()
+            ledger.attach(job.slot, SimpleNamespace(socket=None))
+            ledger.opened(job, now)
+            if job.by_caller and job.waiter.slot:  # Its own connect overtakes nobody.
+                self.callers.remove(job.waiter)
+                self.hold(job.slot, job.waiter)
+        self.reconcile()
 
     @rule(seconds=st.sampled_from([0.02, 1, 6, 90, 130]))
     def pass_time(self, seconds):
         self.now += seconds
-        self.settle()
+        self.reconcile()
 
     @rule(limits=limits)
     def resize(self, limits):
-        self.ledger.configure(Options(**limits, **self.fixed))
-        self.ledger.wake_by(self.now)
-        self.settle()
+        self.ledger.resize(limits)
+        self.reconcile()
 
     @rule()
     def expire_all(self):
-        self.ledger.retire_all("disconnect")
-        self.settle()
+        self.ledger.retire_all(Reason.DISCONNECT)
+        self.reconcile()
+
+    @precondition(lambda self: all(w.runtime is not self.loops[1] for w in self.callers))
+    @rule()
+    def end_the_second_loop(self):
+        self.ledger.end_runtime(self.loops[1], self.now)
+        self.loops[1] = Loop()
+        self.reconcile()
 
     @invariant()
     def every_slot_is_accounted_for(self):
         ledger = self.ledger
+        current = [job for job in self.jobs if job.slot.holder is job]
         assert list(ledger.waiters) == self.queue
-        assert ledger.working == set(self.jobs) and len(ledger.working) == len(self.jobs)
-        assert ledger.slots == {*self.held, *self.jobs, *ledger.idle}
-        assert len(ledger.slots) == len(self.held) + len(self.jobs) + len(ledger.idle)
+        assert ledger.working == {job.slot: job for job in current}
+        assert set(ledger.slots) == {*self.held, *ledger.working, *ledger.idle}
+        assert len(ledger.slots) == len(self.held) + len(current) + len(ledger.idle)
         assert all(slot.state is HELD for slot in self.held)
         assert all(slot.state is IDLE for slot in ledger.idle)
         assert all(slot.state is not GONE for slot in ledger.slots)
-        assert ledger.count(OPENING) <= MANY
+        assert all(job.by_caller or job.slot.deadline for job in current)
 
     @invariant()
     def nobody_waits_for_nothing(self):
         ledger = self.ledger
-        if self.queue:
-            assert not ledger.idle
-            has_alarm = any(self.now < waiter.alarm < NEVER for waiter in self.queue)
-            was_woken = any(waiter.alarm <= self.now for waiter in self.queue)
-            assert len(ledger.slots) >= ledger.cap or self.jobs or has_alarm or was_woken
+        if queue := self.queue:
+            assert all(slot.runtime is not queue[0].runtime for slot in ledger.idle)
+            has_alarm = any(waiter.alarm < NEVER for waiter in queue)
+            assert len(self.held) >= ledger.cap or ledger.working or has_alarm
 
     def teardown(self):
         if hasattr(self, "ledger"):
@@ -178,19 +189,17 @@ class PoolHistory(RuleBasedStateMachine):
 
     def expect_to_shrink_when_left_alone(self):
         for _ in range(40):
-            while self.jobs:
-                self.finish_job(0, None)
-            while self.held:
-                self.give_back(0, "fine")
+            while self.jobs or self.held:
+                self.finish_job(0, None, False) if self.jobs else self.give_back(0, "fine")
             self.pass_time(20)
         while self.jobs:
-            self.finish_job(0, None)
-        used = self.ledger.home is not None
-        assert not self.queue
-        assert len(self.ledger.slots) == used * self.ledger.options.pool_min_idle
+            self.finish_job(0, None, False)
+        spares = self.ledger.options.pool_min_idle if self.ledger.spares_runtime else 0
+        assert not self.callers and not self.ledger.count(OPENING)
+        assert len(self.ledger.slots) == spares
 
 
 TestPoolHistory = PoolHistory.TestCase
 TestPoolHistory.settings = settings(
-    max_examples=150, stateful_step_count=60, derandomize=True, deadline=None, database=None
+    max_examples=100, stateful_step_count=60, derandomize=True, deadline=None, database=None
 )

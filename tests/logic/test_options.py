@@ -10,7 +10,7 @@ URL = "postgresql+psycopg://user:secret@127.0.0.1/never_connected"
 
 
 def options_of(engine):
-    return engine.pool._current_broker().ledger.options
+    return engine.pool._current_manager().ledger.options
 
 
 def test_create_engine_can_find_every_option():
@@ -24,6 +24,7 @@ def test_create_engine_can_find_every_option():
         ("pool_size", " 7 ", 7),
         ("pool_size", 7.0, 7),
         ("max_overflow", "-1", -1),
+        ("max_overflow", -5, -1),
         ("pool_timeout", "0.5", 0.5),
         ("pool_timeout", None, NEVER),
         ("pool_timeout", " none ", NEVER),
@@ -53,7 +54,7 @@ def test_values_as_people_type_them(name, typed, meant):
         ("pool_size", 2.5),
         ("pool_size", True),
         ("pool_size", 10**400),
-        ("max_overflow", -2),
+        ("max_overflow", -0.5),
         ("pool_timeout", "30s"),
         ("pool_timeout", float("nan")),
         ("pool_timeout", -1),

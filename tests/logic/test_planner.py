@@ -3,47 +3,68 @@
 import pytest
 
 from sqla_smartpool.core.backoff import Failure
-from sqla_smartpool.core.planner import FEW, MANY, STANDSTILL, Hunger, Planner
-from sqla_smartpool.core.slot import CHECKING, CLOSING, HELD, IDLE, OPENING
+from sqla_smartpool.core.planner import FEW, MANY, STANDSTILL, Demand, Planner
+from sqla_smartpool.core.slot import CLOSING, IDLE, OPENING, RESERVED, Reason
 from sqla_smartpool.options import NEVER
-from tests.logic.test_ledger import HOME, OTHER_LOOP, held, idle, make_ledger, queue
+from tests.logic.ledgers import (
+    HOME,
+    OTHER_LOOP,
+    checking,
+    give_back,
+    held,
+    idle,
+    make_ledger,
+    queue,
+)
 
 
-def make_planner(callers_connect=False, **options):
+def make_planner(**options):
     ledger = make_ledger(**options)
-    return Planner(ledger, callers_connect=callers_connect), ledger
+    return Planner(ledger), ledger
 
 
-@pytest.mark.parametrize("callers_connect", [False, True])
-def test_a_few_connects_start_and_more_once_the_queue_stands_still(callers_connect):
-    planner, ledger = make_planner(callers_connect, pool_size=0)
-    waiters = [queue(ledger) for _ in range(MANY + 1)]
+@pytest.mark.parametrize(("connects_itself", "most"), [(False, MANY), (True, MANY + 1)])
+def test_a_few_connects_start_and_more_once_the_queue_stands_still(connects_itself, most):
+    planner, ledger = make_planner(pool_size=0)
+    waiters = [queue(ledger, connects_itself=connects_itself) for _ in range(MANY + 1)]
     planner.plan(0)
     assert ledger.count(OPENING) == FEW
     assert waiters[-1].alarm == STANDSTILL and waiters[-1].wake.called
 
     planner.plan(STANDSTILL)
-    assert {slot.waiter for slot in ledger.slots} == set(waiters[:MANY])
+    assert [job.waiter for job in ledger.working.values()] == waiters[:most]
 
 
-def test_a_waiter_gets_a_second_connect_only_when_the_first_seems_hung():
+@pytest.mark.parametrize(("slowest", "hung_at"), [(0, 5), (17, 34)])
+def test_a_waiter_gets_a_second_connect_only_when_the_first_seems_hung(slowest, hung_at):
     planner, ledger = make_planner(pool_ping_timeout=5)
+    ledger.opened(ledger.add(HOME, -slowest), 0)
+    ledger.take(object(), HOME)
     waiter = queue(ledger)
     planner.plan(0)
-    planner.plan(4.9)
-    assert (ledger.count(OPENING), waiter.alarm) == (1, 5)
+    planner.plan(hung_at - 0.1)
+    assert (ledger.count(OPENING), waiter.alarm) == (1, hung_at)
     assert waiter.wake.call_count == 1  # Waking it at every plan would spin.
 
-    planner.plan(5)
+    planner.plan(hung_at)
     assert ledger.count(OPENING) == 2
 
 
-@pytest.mark.parametrize(("job", "connects"), [(CHECKING, 0), (CLOSING, 1)])
-def test_a_waiter_counts_on_a_ping_but_not_on_a_close(job, connects):
+def test_a_pools_first_connect_is_never_doubled():
     planner, ledger = make_planner()
-    slot = idle(ledger)
-    slot.due = 1
-    ledger.start_job(slot, job, 0)
+    queue(ledger, deadline=30)
+    planner.plan(0)
+    planner.plan(29)
+
+    assert ledger.count(OPENING) == 1
+
+
+@pytest.mark.parametrize(("closing", "connects"), [(False, 0), (True, 1)])
+def test_a_waiter_counts_on_a_check_but_not_on_a_close(closing, connects):
+    planner, ledger = make_planner()
+    job = checking(ledger, idle(ledger), 0, expected_by=1)
+    if closing:
+        ledger.discard(job.slot, Reason.DEAD, 0)
     queue(ledger)
     planner.plan(0)
 
@@ -52,47 +73,30 @@ def test_a_waiter_counts_on_a_ping_but_not_on_a_close(job, connects):
 
 def test_a_waiter_counts_on_a_spare_that_is_opening():
     planner, ledger = make_planner()
-    spare = planner.open_spare(0)
+    spare = ledger.add(HOME, 0)
     queue(ledger)
     planner.plan(0)
 
-    assert ledger.slots == {spare}
-
-
-def test_the_first_waiter_connects_for_itself_even_with_a_spare_on_its_way():
-    planner, ledger = make_planner(callers_connect=True)
-    planner.open_spare(0)
-    first, second = queue(ledger), queue(ledger)
-    planner.plan(0)
-
-    assert first.slot and not second.slot
-
-
-def test_a_callers_own_connect_is_not_timed_as_a_job():
-    planner, ledger = make_planner(callers_connect=True)
-    waiter = queue(ledger)
-    planner.plan(0)
-
-    assert waiter.slot.deadline == NEVER
+    assert list(ledger.slots) == [spare.slot]
 
 
 def test_in_an_outage_one_prober_connects_after_the_backoff():
     planner, ledger = make_planner()
-    waiters = [queue(ledger) for _ in range(3)]
-    ledger.outage.note(Failure.DOWN, 0, 0)
+    waiters = [queue(ledger, deadline=30) for _ in range(3)]
+    ledger.backoff.note(Failure.DOWN, 0, 0)
     planner.plan(0)
-    assert not ledger.slots and waiters[-1].alarm == ledger.outage.retry_at
+    assert not ledger.slots and waiters[-1].alarm == ledger.backoff.retry_at
 
     waiters[-1].alarm = NEVER
     planner.plan(1)
-    [prober] = ledger.slots
-    assert waiters[-1].alarm == prober.due
+    [prober] = ledger.pending
+    assert waiters[-1].alarm == prober.expected_by
 
 
 @pytest.mark.parametrize("limit", [{"pool_size": 2, "max_overflow": 0}, {"pool_host_limit": 2}])
 def test_another_loops_idle_slots_make_room_one_at_a_time(limit):
     planner, ledger = make_planner(**limit)
-    slots = [idle(ledger, home=OTHER_LOOP) for _ in range(2)]
+    slots = [idle(ledger, runtime=OTHER_LOOP) for _ in range(2)]
     queue(ledger)
     planner.plan(0)
     planner.plan(0)
@@ -103,12 +107,12 @@ def test_another_loops_idle_slots_make_room_one_at_a_time(limit):
 def test_idle_slots_go_to_the_waiters_behind_one_from_another_loop():
     planner, ledger = make_planner()
     slots = [idle(ledger), idle(ledger)]
-    stranger, first, second = queue(ledger, home=OTHER_LOOP), queue(ledger), queue(ledger)
+    stranger, first, second = queue(ledger, runtime=OTHER_LOOP), queue(ledger), queue(ledger)
     ledger.fail(stranger, OSError())
     planner.plan(0)
 
     assert [second.slot, first.slot] == slots and not ledger.idle
-    assert [slot.state for slot in slots] == [HELD, HELD]
+    assert [slot.state for slot in slots] == [RESERVED, RESERVED]
 
 
 def test_a_permit_opens_one_slot_and_is_not_saved_up():
@@ -116,19 +120,19 @@ def test_a_permit_opens_one_slot_and_is_not_saved_up():
     planner.plan_with_permit(0)
     queue(ledger), queue(ledger)
     planner.plan(0)
-    assert (len(ledger.slots), planner.hunger) == (0, Hunger.CALLER)
+    assert (len(ledger.slots), planner.demand) == (0, Demand.CALLER)
 
     planner.plan_with_permit(0)
-    assert (len(ledger.slots), planner.hunger) == (1, Hunger.CALLER)
+    assert (len(ledger.slots), planner.demand) == (1, Demand.CALLER)
     planner.plan_with_permit(0)
-    assert (len(ledger.slots), planner.hunger) == (2, Hunger.NONE)
+    assert (len(ledger.slots), planner.demand) == (2, Demand.NONE)
 
 
 def test_spares_need_permits_too():
     planner, ledger = make_planner(pool_host_limit=5, pool_min_idle=2)
     planner.plan_with_permit(0)
 
-    assert (len(ledger.slots), planner.hunger) == (1, Hunger.SPARE)
+    assert (len(ledger.slots), planner.demand) == (1, Demand.SPARE)
 
 
 def test_spares_open_a_few_at_a_time_and_only_when_allowed():
@@ -143,9 +147,9 @@ def test_spares_open_a_few_at_a_time_and_only_when_allowed():
 
 def test_spares_pause_after_a_failure_and_then_probe_one_at_a_time():
     planner, ledger = make_planner(pool_min_idle=5)
-    ledger.outage.note(Failure.BUSY, 0, 0)
+    ledger.backoff.note(Failure.FULL, 0, 0)
     planner.plan(1)
-    assert not ledger.slots and ledger.wake_at == ledger.outage.spares_at
+    assert not ledger.slots and ledger.wake_at == ledger.backoff.spares_at
 
     planner.plan(ledger.wake_at)
     assert len(ledger.slots) == 1
@@ -154,7 +158,7 @@ def test_spares_pause_after_a_failure_and_then_probe_one_at_a_time():
 def test_a_pool_with_its_spares_sets_no_timer_for_them():
     planner, ledger = make_planner(pool_min_idle=1)
     idle(ledger)
-    ledger.outage.note(Failure.BUSY, 0, 0)
+    ledger.backoff.note(Failure.FULL, 0, 0)
     ledger.wake_at = NEVER
     planner.plan(1)
 
@@ -163,7 +167,7 @@ def test_a_pool_with_its_spares_sets_no_timer_for_them():
 
 def test_an_unused_or_disposed_pool_opens_no_spares():
     planner, ledger = make_planner(pool_min_idle=1)
-    ledger.home = None
+    ledger.dispose(Reason.DISPOSED, 0)
     planner.plan(0)
 
     assert not ledger.slots
@@ -178,26 +182,26 @@ def test_a_crowd_opens_no_more_than_the_cap():
 
 
 def test_a_retired_spare_is_not_opened():
-    planner, _ = make_planner()
-    slot = planner.open_spare(0)
-    assert planner.confirm(slot, 0)
+    planner, ledger = make_planner()
+    wanted, retired = ledger.add(HOME, 0), ledger.add(HOME, 0)
+    ledger.retire(retired.slot, Reason.DISPOSED)
 
-    slot.retire("disposed")
-    assert not planner.confirm(slot, 0)
+    assert [planner.claim(job, "worker", 0) for job in (wanted, retired)] == [True, False]
+    assert list(ledger.slots) == [wanted.slot]
 
 
 @pytest.mark.parametrize("home", [HOME, OTHER_LOOP], ids=["same loop", "other loop"])
 def test_a_connect_whose_caller_was_served_passes_to_the_next_without_one(home):
     planner, ledger = make_planner()
     returned = held(ledger)
-    _, _, third = queue(ledger), queue(ledger), queue(ledger, home=home)
+    _, _, third = queue(ledger), queue(ledger), queue(ledger, runtime=home)
     planner.plan(0)
-    for_first, for_second = ledger.jobs
-    for_second.holder = "worker"
-    ledger.give_back(returned, 0)
+    for_first, for_second = ledger.pending
+    planner.claim(for_second, "worker", 0)
+    give_back(ledger, returned, 0)
 
-    assert planner.confirm(for_first, 0) == (home is HOME)
-    assert for_first.waiter is third
+    assert planner.claim(for_first, "worker", 0) == (home is HOME)
+    assert (for_first.waiter is third) == (home is HOME)
 
 
 def test_a_connect_stays_with_a_caller_who_still_waits():
@@ -205,28 +209,25 @@ def test_a_connect_stays_with_a_caller_who_still_waits():
     _, second = queue(ledger), queue(ledger)
     planner.plan(0)
 
-    assert planner.confirm(ledger.jobs[1], 0)
-    assert ledger.jobs[1].waiter is second
+    assert planner.claim(ledger.pending[1], "worker", 0)
+    assert ledger.pending[1].waiter is second
 
 
 def test_a_fatal_error_goes_only_to_the_caller_it_was_for():
     planner, ledger = make_planner()
-    first, second = queue(ledger), queue(ledger)
+    _, second = queue(ledger), queue(ledger)
     planner.plan(0)
-    error = OSError()
 
-    assert planner.connect_failed(ledger.jobs[1], Failure.FATAL, error, 1)
-    assert (first.error, second.error) == (None, error)
+    assert planner.connect_failed(ledger.pending[1], Failure.FATAL, 1) == [second]
 
 
 def test_a_caller_who_was_served_meanwhile_is_spared_the_error():
     planner, ledger = make_planner()
-    returned, waiter = held(ledger), queue(ledger)
+    returned, _ = held(ledger), queue(ledger)
     planner.plan(0)
-    ledger.give_back(returned, 0)
+    give_back(ledger, returned, 0)
 
-    assert not planner.connect_failed(ledger.jobs[0], Failure.FATAL, OSError(), 1)
-    assert waiter.error is None
+    assert not planner.connect_failed(ledger.pending[0], Failure.FATAL, 1)
 
 
 @pytest.mark.parametrize("options", [{"pool_connect_retry": 0}, {"pool_timeout": 0}])
@@ -234,18 +235,15 @@ def test_one_try_fails_those_who_were_waiting_when_it_began(options):
     planner, ledger = make_planner(**options)
     first, second = queue(ledger), queue(ledger)
     planner.plan(0)
-    late, error = queue(ledger, 1), OSError("refused")
-    planner.connect_failed(ledger.jobs[0], Failure.DOWN, error, 2)
+    queue(ledger, 1)
 
-    assert first.error is error
-    assert second.error is not error and second.error.args == error.args
-    assert list(ledger.waiters) == [late]
+    assert planner.connect_failed(ledger.pending[0], Failure.DOWN, 2) == [first, second]
 
 
 def test_the_late_failure_of_an_abandoned_connect_starts_no_outage():
     planner, ledger = make_planner()
-    slot = planner.open_spare(0)
-    ledger.remove(slot)
-    planner.connect_failed(slot, Failure.DOWN, OSError(), 60)
+    job = ledger.add(HOME, 0)
+    ledger.remove(job.slot)
+    planner.connect_failed(job, Failure.DOWN, 60)
 
-    assert (ledger.outage.failure, ledger.counters.connect_failures) == (None, 1)
+    assert (ledger.backoff.failure, ledger.counters.connect_failures) == (None, 1)

@@ -49,7 +49,7 @@ def with_plugin(url, **parameters):
 
 
 def options(engine):
-    return dataclasses.asdict(engine.pool._current_broker().ledger.options)
+    return dataclasses.asdict(engine.pool._current_manager().ledger.options)
 
 
 def test_sync_engine(db, tmp_path):

@@ -121,9 +121,20 @@ def test_session_mode_with_more_callers_than_server_connections(db, pgbouncer, d
 
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg_async", "asyncpg"])
-def test_statements_are_prepared_only_without_a_pooler(db, pgbouncer, driver):
+def test_statements_are_prepared_only_where_they_are_carried(db, pgbouncer, driver):
     assert run(db, driver, Client.prepared_statements) > 0
-    assert run(pgbouncer(db), driver, Client.prepared_statements) == 0
+    assert (
+        run(
+            two_server_connections(pgbouncer, db, "transaction"), driver, Client.prepared_statements
+        )
+        == 0
+    )
+
+    pooler = pgbouncer(db, default_pool_size=2, server_round_robin=1)
+    settings = {row["key"]: row["value"] for row in pooler.admin("SHOW CONFIG")}
+    carries = settings.get("max_prepared_statements", "0") != "0"  # By default from 1.24.
+    run(pooler, driver, interleave)
+    assert (run(pooler, driver, Client.prepared_statements) > 2) == carries
 
 
 @pytest.mark.parametrize(
@@ -140,7 +151,7 @@ def test_the_users_own_driver_option_is_left_alone(db, pgbouncer, driver, option
     assert run(pooler, driver, Client.prepared_statements, connect_args=option) > 0
 
 
-def test_a_pooler_is_looked_for_once(own_postgres):
+def test_a_pooler_is_looked_for_once_and_again_after_dispose(own_postgres):
     server = own_postgres(log_statement="all", ssl="off")
 
     def connect_again_and_again(client):
@@ -150,7 +161,7 @@ def test_a_pooler_is_looked_for_once(own_postgres):
 
     with server.database() as db:
         run(db, "psycopg", connect_again_and_again)
-    assert server.log().count("pg_backend_pid()") == 1
+    assert server.log().count("pg_backend_pid()") == 2
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
@@ -186,4 +197,12 @@ def test_naming_asyncpgs_statements_does_not_bring_their_cache_back(db, pgbounce
         with client.engine.connect() as connection:
             return connection.connection.dbapi_connection._prepared_statement_cache
 
-    assert run(pgbouncer(db), "asyncpg", cache, connect_args=names) is None
+    assert (
+        run(
+            two_server_connections(pgbouncer, db, "transaction"),
+            "asyncpg",
+            cache,
+            connect_args=names,
+        )
+        is None
+    )

@@ -9,7 +9,7 @@ import warnings
 
 TARGET = json.loads(os.environ["SMARTPOOL_TEST_TARGET"])
 
-# Python 3.12+ says this of any live thread, the pool's maintainer included.
+# Python 3.12+ says this of any live thread, the pool's timer included.
 warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork", DeprecationWarning)
 
 

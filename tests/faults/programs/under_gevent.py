@@ -9,7 +9,7 @@ import gevent
 import psycopg2.extras
 
 from sqla_smartpool.runtime.process import this_process
-from sqla_smartpool.runtime.timer import Maintainer
+from sqla_smartpool.runtime.timer import Timer
 from tests.faults.harness import (
     Child,
     TimeLimit,
@@ -45,15 +45,15 @@ def share_three_connections():
         with engine.connect() as connection:
             return ask(connection, f"SELECT {token}, pg_sleep(0.001)"), backend(connection)
 
-    def fill_and_outlive_the_parents_maintainer():
-        maintainer.ring()
+    def fill_and_outlive_the_parents_timer():
+        timer.cut_sleep()
         gevent.idle()
         return fill(engine, 3)
 
-    maintainer = Maintainer.of(this_process())
+    timer = Timer.of(this_process())
     tasks = [gevent.spawn(task, token) for token in range(50)]
     tokens, backends = zip(*(task.get() for task in tasks), strict=True)
-    child = Child(fill_and_outlive_the_parents_maintainer)
+    child = Child(fill_and_outlive_the_parents_timer)
     return {
         "tokens": tokens,
         "backends": len(set(backends)),

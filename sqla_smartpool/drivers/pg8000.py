@@ -1,0 +1,41 @@
+"""pg8000."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqla_smartpool.drivers.base import Params
+from sqla_smartpool.drivers.postgres import Postgres
+
+
+class Pg8000(Postgres):
+    package = "pg8000"
+
+    def timeout_params(self) -> tuple[str, ...]:
+        return ("timeout",)
+
+    def clear_timeout(self, connection: Any, added: Params) -> None:
+        if "timeout" in added:
+            connection._usock.settimeout(None)
+
+    def fileno(self, connection: Any) -> int:
+        return int(connection._usock.fileno())
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return bool(connection._in_transaction or connection._xid)
+
+    def ping(self, dialect: Any, connection: Any) -> bool:
+        """The dialect's would begin a transaction, and leave it open."""
+        return self.has_rows(connection, "SELECT 1")
+
+    def query(self, connection: Any, sql: str) -> Sequence[Sequence[Any]]:
+        return connection.execute_simple(sql).rows or []
+
+    def sqlstate(self, error: BaseException) -> str | None:
+        fields = error.args[0] if error.args else None
+        return fields.get("C") if isinstance(fields, dict) else None
+
+    def backend_pid(self, connection: Any) -> int:
+        key = getattr(connection, "_backend_key_data", None) or b""
+        return int.from_bytes(key[:4], "big", signed=True)
