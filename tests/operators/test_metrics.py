@@ -10,7 +10,6 @@ import pytest
 from opentelemetry.instrumentation.sqlalchemy import SQLAlchemyInstrumentor
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
-from opentelemetry.semconv._incubating.metrics import db_metrics
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.parser import text_string_to_metric_families
@@ -58,19 +57,21 @@ class Prometheus:
 
 
 class OpenTelemetry(Prometheus):
+    """The names are spelt out, since dashboards rely on them whatever the conventions become."""
+
     def __init__(self):
         self.reader = InMemoryMetricReader()
         self.provider = MeterProvider([self.reader], shutdown_on_exit=False)
         self.names = {
-            "used": (db_metrics.DB_CLIENT_CONNECTION_COUNT, "used"),
-            "idle": (db_metrics.DB_CLIENT_CONNECTION_COUNT, "idle"),
-            "cap": (db_metrics.DB_CLIENT_CONNECTION_LIMIT,),
-            "waiting": (db_metrics.DB_CLIENT_CONNECTION_PENDING_REQUESTS,),
-            "timeouts": (db_metrics.DB_CLIENT_CONNECTION_TIMEOUTS,),
+            "used": ("db.client.connection.count", "used"),
+            "idle": ("db.client.connection.count", "idle"),
+            "cap": ("db.client.connection.limit",),
+            "waiting": ("db.client.connection.pending_requests",),
+            "timeouts": ("db.client.connection.timeouts",),
             "closes": ("smartpool.closes",),
-            "waits": (db_metrics.DB_CLIENT_CONNECTION_WAIT_TIME,),
-            "holds": (db_metrics.DB_CLIENT_CONNECTION_USE_TIME,),
-            "connects": (db_metrics.DB_CLIENT_CONNECTION_CREATE_TIME,),
+            "waits": ("db.client.connection.wait_time",),
+            "holds": ("db.client.connection.use_time",),
+            "connects": ("db.client.connection.create_time",),
         }
 
     def instrument(self, engine, name=None):
@@ -246,14 +247,20 @@ class TestTheGaugesOfOpenTelemetrysOwnInstrumentation:
     def watch(self, db, make_engine):
         sdk, instrumentor = OpenTelemetry(), SQLAlchemyInstrumentor()
 
+        def counts():
+            # The instrumentation has only one metric, whose name differs between its releases.
+            samples = list(sdk.samples())
+            return [sum(n for _, has, n in samples if state in has) for state in ("used", "idle")]
+
         def watch(**options):
             engine = make_engine(pool_logging_name="app", **options)
-            instrumentor.instrument(engine=engine, meter_provider=sdk.provider)
+            # Releases before 0.67 work on SQLAlchemy 2.1, but decline to unless they are told to.
+            instrumentor.instrument(engine=engine, meter_provider=sdk.provider, skip_dep_check=True)
 
             def expect(*, used, idle):
                 eventually(
                     lambda: (
-                        [count or 0 for count in sdk.read("app", "used", "idle")] == [used, idle]
+                        counts() == [used, idle]
                         and (engine.pool.checkedout(), engine.pool.checkedin()) == (used, idle)
                         and len(db.backends()) == used + idle
                     )
