@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from sqla_smartpool.metrics.watchlist import BUCKETS, TIMINGS, Watchlist
+from sqla_smartpool.metrics.series import BUCKETS, CLOSES, CONNECTIONS, COUNTERS, GAUGES, TIMINGS
+from sqla_smartpool.metrics.watchlist import Watchlist
 
 try:
     from opentelemetry.metrics import (
@@ -31,18 +32,14 @@ _POOL = _PREFIX + "pool.name"
 _STATE = _PREFIX + "state"
 _HISTOGRAMS = {"wait": "wait_time", "hold": "use_time", "connect": "create_time"}
 
-# By field of PoolStats: the metric's name, unit and description.
-_LEVELS = {
-    "cap": (_PREFIX + "limit", "{connection}", "The most connections that the pool may have."),
-    "min_idle": (_PREFIX + "idle.min", "{connection}", "Spares that the pool keeps ready."),
-    "waiting": (_PREFIX + "pending_requests", "{request}", "Callers waiting for a connection."),
+# The conventions' names for fields of PoolStats. Any other is exported as smartpool.<field>.
+_CONVENTIONAL = {
+    "cap": _PREFIX + "limit",
+    "min_idle": _PREFIX + "idle.min",
+    "waiting": _PREFIX + "pending_requests",
+    "timeouts": _PREFIX + "timeouts",
 }
-_TOTALS = {
-    "timeouts": (_PREFIX + "timeouts", "{timeout}", "Checkouts that ran out of time or room."),
-    "connect_failures": ("smartpool.connect_failures", "{error}", "Connects that failed."),
-    "pings_sent": ("smartpool.pings_sent", "{ping}", "Pings sent to the server."),
-    "pings_saved": ("smartpool.pings_saved", "{ping}", "Checkouts that needed no ping."),
-}
+_COUNTED_BY_HISTOGRAMS = ("checkouts", "connects")
 
 _lock = threading.Lock()
 _exports: WeakKeyDictionary[MeterProvider, _Export] = WeakKeyDictionary()
@@ -85,12 +82,13 @@ class _Export:
             for kind, name in _HISTOGRAMS.items()
         }
         level, total = meter.create_observable_up_down_counter, meter.create_observable_counter
-        level(_PREFIX + "count", [self._states], "{connection}", "Connections, by state.")
-        total("smartpool.closes", [self._closes], "{connection}", "Connections closed, by reason.")
-        for field, (name, unit, description) in _LEVELS.items():
-            level(name, [functools.partial(self._field, field)], unit, description)
-        for field, (name, unit, description) in _TOTALS.items():
-            total(name, [functools.partial(self._field, field)], unit, description)
+        level(_PREFIX + "count", [self._states], "{connection}", CONNECTIONS)
+        total("smartpool.closes", [self._closes], "{connection}", CLOSES)
+        for field, (unit, description) in (GAUGES | COUNTERS).items():
+            if field not in _COUNTED_BY_HISTOGRAMS:
+                create = level if field in GAUGES else total
+                name = _CONVENTIONAL.get(field, f"smartpool.{field}")
+                create(name, [functools.partial(self._field, field)], unit, description)
 
     def _recorder(self, name: str) -> Callable[[str, float], None]:
         attributes = {_POOL: name}

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from sqla_smartpool.metrics.watchlist import BUCKETS, TIMINGS, Watchlist
+from sqla_smartpool.metrics.series import (
+    BUCKETS,
+    CLOSES,
+    CONNECTIONS,
+    COUNTERS,
+    GAUGES,
+    STATES,
+    TIMINGS,
+)
+from sqla_smartpool.metrics.watchlist import Watchlist
 from sqla_smartpool.stats import PoolStats
 
 try:
@@ -21,23 +31,6 @@ except ImportError as error:
 if TYPE_CHECKING:
     from sqlalchemy import Engine
     from sqlalchemy.ext.asyncio import AsyncEngine
-
-_STATES = ("in_use", "idle", "opening", "closing")
-
-# Each is a field of PoolStats, and is exported as smartpool_<field>.
-_GAUGES = {
-    "cap": "The most connections that the pool may have.",
-    "min_idle": "Spare connections that the pool keeps ready.",
-    "waiting": "Callers waiting for a connection.",
-}
-_COUNTERS = {
-    "checkouts": "Connections handed out.",
-    "timeouts": "Checkouts that ran out of time or of room in the queue.",
-    "connects": "Connections opened.",
-    "connect_failures": "Connects that failed.",
-    "pings_sent": "Pings sent to the server.",
-    "pings_saved": "Checkouts that needed no ping.",
-}
 
 _lock = threading.Lock()
 _collectors: WeakKeyDictionary[CollectorRegistry, _Collector] = WeakKeyDictionary()
@@ -56,6 +49,11 @@ def instrument(
             registry.register(collector)
             _collectors[registry] = collector
         _collectors[registry].watchlist.add(engine, name)
+        if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+            # Imported only now, because it installs hooks for forks and for the exit.
+            from sqla_smartpool.metrics import multiprocess
+
+            multiprocess.add(engine, name)
 
 
 class _Timings:
@@ -90,21 +88,17 @@ class _Collector:
 
 
 def _from_stats(pools: dict[str, PoolStats]) -> Iterator[Metric]:
-    connections = GaugeMetricFamily(
-        "smartpool_connections", "Connections, by state.", labels=["pool", "state"]
-    )
-    closes = CounterMetricFamily(
-        "smartpool_closes", "Connections closed, by reason.", labels=["pool", "reason"]
-    )
+    connections = GaugeMetricFamily("smartpool_connections", CONNECTIONS, labels=["pool", "state"])
+    closes = CounterMetricFamily("smartpool_closes", CLOSES, labels=["pool", "reason"])
     for name, stats in pools.items():
-        for state in _STATES:
+        for state in STATES:
             connections.add_metric([name, state], getattr(stats, state))
         for reason, count in stats.closes.items():
             closes.add_metric([name, reason], count)
     yield from (connections, closes)
 
-    for field, text in (_GAUGES | _COUNTERS).items():
-        kind = GaugeMetricFamily if field in _GAUGES else CounterMetricFamily
+    for field, (_, text) in (GAUGES | COUNTERS).items():
+        kind = GaugeMetricFamily if field in GAUGES else CounterMetricFamily
         family = kind(f"smartpool_{field}", text, labels=["pool"])
         for name, stats in pools.items():
             if (value := getattr(stats, field)) is not None:

@@ -16,15 +16,6 @@ from sqla_smartpool.stats import PoolStats
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
-# From a checkout that finds a connection ready, to the default pool_timeout.
-BUCKETS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
-
-TIMINGS = {
-    "wait": "How long a checkout took.",
-    "hold": "How long a connection was checked out.",
-    "connect": "How long a new connection took to open.",
-}
-
 Observer = TypeVar("Observer", bound=Callable[[str, float], None])
 
 

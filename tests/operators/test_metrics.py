@@ -1,10 +1,12 @@
 import asyncio
+import contextlib
 import gc
 import os
 import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
 
 import pytest
 from opentelemetry.instrumentation.sqlalchemy import SQLAlchemyInstrumentor
@@ -18,6 +20,8 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 from sqla_smartpool import SmartPool
 from sqla_smartpool.metrics import otel, prometheus
+from sqla_smartpool.metrics.series import COUNTERS
+from tests.operators.test_plugin import with_plugin
 from tests.support.waiting import eventually
 
 
@@ -221,23 +225,66 @@ print(sdk.read("early", "cap", "waits"), sdk.read("late", "cap"))
     assert (done.stdout, done.stderr) == ("[15, 1] [15]\n", "")
 
 
-def test_prometheus_multiprocess_mode_adds_up_the_histograms(tmp_path):
-    script = """
-import os, sqlalchemy
-from sqla_smartpool import SmartPool
+def test_every_listed_counter_is_exported(sdk, make_engine):
+    sdk.instrument(engine := make_engine())
+    engine.connect().close()
+    exported = " ".join(name for name, _, _ in sdk.samples())
+    in_histograms = {"checkouts", "connects"} if isinstance(sdk, OpenTelemetry) else set()
+    assert [name for name in COUNTERS.keys() - in_histograms if name not in exported] == []
+
+
+# The master never connects. Each worker does as the test says, and then waits to be let go.
+PREFORK = """
+import contextlib, os, sys, sqlalchemy
 from sqla_smartpool.metrics.prometheus import instrument
-engine = sqlalchemy.create_engine("sqlite://", poolclass=SmartPool)
+engine = sqlalchemy.create_engine(sys.argv[1])
 instrument(engine, "app")
-for _ in range(3):
+for _ in range(2):
     if not os.fork():
-        engine.connect().close()
-        os._exit(0)
-    os.wait()
+        exec(sys.argv[2])
+        sys.stdin.read()
+        sys.exit()
+os.wait(), os.wait()
 """
-    assert python(script, PROMETHEUS_MULTIPROC_DIR=str(tmp_path)).stderr == ""
-    sdk = Prometheus()
-    MultiProcessCollector(sdk.registry, str(tmp_path))
-    assert sdk.read("app", "waits", "holds", "used") == [3, 3, None]
+
+
+class TestPrometheusInMultiprocessMode:
+    @pytest.fixture
+    def sdk(self, tmp_path):
+        sdk = Prometheus()
+        MultiProcessCollector(sdk.registry, str(tmp_path))
+        return sdk
+
+    @pytest.fixture
+    def workers(self, db, tmp_path):
+        @contextlib.contextmanager
+        def workers(work, **options):
+            url = with_plugin(db.url(), pool_size="1", max_overflow="0", **options)
+            command = [sys.executable, "-c", PREFORK, url, work]
+            env = os.environ | {"PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
+            with subprocess.Popen(command, env=env, stdin=PIPE, stderr=PIPE) as master:
+                yield
+                assert b"Traceback" not in master.communicate(timeout=60)[1]
+
+        return workers
+
+    def test_gauges_add_up_and_counters_outlive_their_workers(self, sdk, workers):
+        work = "engine.connect().close(); engine.dispose(); held = engine.connect()"
+        with workers(work):
+            keys = "used", "idle", "cap", "closes", "timeouts", "waits"
+            eventually(lambda: sdk.read("app", *keys) == [2, 0, 2, 2, 0, 4])
+        assert sdk.read("app", *keys) == [0, 0, 0, 2, 0, 4]
+
+    def test_a_worker_that_exits_at_once_is_counted(self, sdk, workers):
+        with workers("engine.connect().close(); engine.dispose(); sys.exit()"):
+            pass
+        assert sdk.read("app", "closes", "holds") == [2, 2]
+
+    def test_workers_that_never_get_a_connection(self, sdk, workers, make_engine, tmp_path):
+        limit = {"pool_host_limit": "1", "pool_host_dir": str(tmp_path / "locks")}
+        work = "with contextlib.suppress(sqlalchemy.exc.TimeoutError): engine.connect()"
+        with make_engine(**limit).connect(), workers(work, pool_timeout="0.01", **limit):
+            eventually(lambda: sdk.read("app", "timeouts", "used") == [2, 0])
 
 
 class TestTheGaugesOfOpenTelemetrysOwnInstrumentation:
