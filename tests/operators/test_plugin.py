@@ -1,17 +1,20 @@
 """`?plugin=smartpool` sets the pool up from the URL alone."""
 
 import asyncio
+import contextlib
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import create_engine, engine_from_config, exc, make_url, text
 from sqlalchemy.ext.asyncio import async_engine_from_config, create_async_engine
 from sqlalchemy.pool import NullPool, QueuePool
 
-from sqla_smartpool import SmartPool
+from sqla_smartpool import PoolTimeoutError, SmartPool
 from sqla_smartpool.hostlimit.lockfile import survey
 from sqla_smartpool.options import DECLARED
 from sqla_smartpool.plugin import split_url
+from tests.support.waiting import eventually
 
 UNUSED = "postgresql+psycopg://app:secret@127.0.0.1/app"  # Nothing connects to it.
 TYPED = {
@@ -127,12 +130,58 @@ def test_names_as_people_type_them():
     assert create_engine(f"{UNUSED}?plugin=smartpool&%20Pool_Size=%203").pool.size() == 3
 
 
-@pytest.mark.parametrize("poolclass", [NullPool, QueuePool])
-def test_steps_aside_for_another_pool_class(db, poolclass):
-    engine = create_engine(with_plugin(db.url(), pool_host_limit="1"), poolclass=poolclass)
-    assert type(engine.pool) is poolclass
+def test_steps_aside_for_another_pool_class(db):
+    engine = create_engine(with_plugin(db.url(), pool_host_limit="1"), poolclass=QueuePool)
+    assert type(engine.pool) is QueuePool
     engine.connect().close()
     engine.dispose()
+
+
+class TestAHostThatPassesNullPool:
+    def test_has_no_cap_and_keeps_nothing(self, db):
+        url = with_plugin(db.url(), pool_min_idle="2", pool_recycle="60", max_overflow="1")
+        engine = create_engine(url, poolclass=NullPool, pool_recycle=1800)
+        with contextlib.ExitStack() as held:
+            for _ in range(16):
+                held.enter_context(engine.connect())
+            assert len(db.backends()) == 16
+        assert engine.pool.checkedin() == 0
+        eventually(lambda: not db.backends())
+
+    def test_can_use_its_engine_from_one_loop_after_another(self, db):
+        engine = create_async_engine(with_plugin(db.url("asyncpg")), poolclass=NullPool)
+
+        async def backend():
+            async with engine.connect() as connection:
+                return await connection.scalar(text("SELECT pg_backend_pid()"))
+
+        assert asyncio.run(backend()) != asyncio.run(backend())
+        eventually(lambda: not db.backends())
+
+    def test_is_held_to_the_host_limit(self, db, tmp_path):
+        limit = {"pool_host_limit": "1", "pool_host_dir": str(tmp_path), "pool_timeout": "0.05"}
+        engine = create_engine(with_plugin(db.url(), **limit), poolclass=NullPool)
+        with create_engine(
+            with_plugin(db.url(), **limit | {"pool_timeout": "30"})
+        ).connect() as one:
+            with pytest.raises(PoolTimeoutError, match="host"):
+                engine.connect()
+            one.invalidate()
+
+    def test_waits_for_a_full_server(self, postgres):
+        with postgres.database(connection_limit=1) as db, ThreadPoolExecutor() as threads:
+            engine = create_engine(with_plugin(db.url()), poolclass=NullPool)
+            with engine.connect():
+                second = threads.submit(lambda: engine.connect().close())
+                eventually(lambda: engine.pool.stats().connect_failures)
+            second.result()
+
+    def test_really_pools_when_the_operator_names_a_size(self, db):
+        engine = create_engine(with_plugin(db.url(), pool_size="2"), poolclass=NullPool)
+        for _ in range(3):
+            engine.connect().close()
+        assert (engine.pool.stats().connects, engine.pool.stats().cap) == (1, 12)
+        engine.dispose()
 
 
 def test_steps_aside_for_a_pool_instance():
@@ -164,9 +213,10 @@ def test_configures_a_subclass():
         ("pool_size=1&pool_min_idle=2", "pool_min_idle accepts at most pool_size"),
     ],
 )
-def test_bad_parameters(query, complaint):
+@pytest.mark.parametrize("poolclass", [None, NullPool, QueuePool])
+def test_bad_parameters(query, complaint, poolclass):
     with pytest.raises(exc.ArgumentError, match=complaint) as caught:
-        create_engine(f"{UNUSED}?plugin=smartpool&{query}")
+        create_engine(f"{UNUSED}?plugin=smartpool&{query}", poolclass=poolclass)
     assert "secret" not in str(caught.value)
 
 
@@ -174,3 +224,16 @@ def test_bad_parameters(query, complaint):
 def test_it_steps_aside_for_an_in_memory_database(url):
     create = create_async_engine if "aio" in url else create_engine
     assert type(create(f"{url}?plugin=smartpool&pool_size=3").pool) is type(create(url).pool)
+
+
+@pytest.mark.parametrize(
+    "database", [":memory:?", "file::memory:?uri=true&", "file:a?mode=memory&uri=true&"]
+)
+def test_an_in_memory_database_keeps_nullpool(database):
+    engine = create_engine(f"sqlite:///{database}plugin=smartpool", poolclass=NullPool)
+    assert type(engine.pool) is NullPool
+
+
+def test_a_bad_option_is_rejected_for_an_in_memory_database_too():
+    with pytest.raises(exc.ArgumentError, match="no option 'pool_sise'"):
+        create_engine("sqlite://?plugin=smartpool&pool_sise=3")
