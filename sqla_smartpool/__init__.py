@@ -9,6 +9,8 @@ from sqla_smartpool.errors import (
 from sqla_smartpool.pool import SmartPool
 from sqla_smartpool.stats import PoolStats
 
+__version__ = "0.2.0"
+
 __all__ = [
     "HostLimitError",
     "InheritedConnectionError",

@@ -38,7 +38,7 @@ def split_url(url: URL) -> tuple[URL, dict[str, str]]:
 
 def check_options(given: dict[str, Any]) -> None:
     """Reject what would be wrong whatever ``pool_size`` the host passes."""
-    Options(**{"pool_size": 0} | parse(given))
+    Options(**parse({"pool_size": 0} | given))
 
 
 def _in_memory(url: URL) -> bool:

@@ -6,16 +6,27 @@ import re
 import sys
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from sqlalchemy.exc import ArgumentError
 
-from sqla_smartpool.cli.outcome import EXIT_CODES, CommandError, Exit, one_line
+from sqla_smartpool import __version__
+from sqla_smartpool.cli.outcome import CommandError, Exit, one_line
+
+# Each is a module of this package.
+_COMMANDS = {
+    "run": "run an unchanged Python program on SmartPool",
+    "bench": "run a burst of short tasks through QueuePool and SmartPool",
+    "doctor": "check pool settings against a Postgres server, and suggest better ones",
+    "slots": "show the limit, holders and waiters of each pool_host_limit group",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
     try:
-        args = _parser().parse_args(argv)
+        args = _parser(argv).parse_args(argv)
         return int(args.run(args))
     except CommandError as error:
         return _fail(str(error), error.code)
@@ -40,23 +51,19 @@ class _Parser(ArgumentParser):
         raise CommandError(f"{message}. See {self.prog} --help")
 
 
-def _parser() -> ArgumentParser:
-    # Imported here, so that a missing extra is reported like any other error.
-    from sqla_smartpool.cli import bench, doctor, slots
-
-    parser = _Parser(prog="smartpool", description="Measure, size and watch a SmartPool.")
+def _parser(argv: Sequence[str]) -> ArgumentParser:
+    parser = _Parser(prog="smartpool", description="Run, measure, size and watch a SmartPool.")
+    parser.add_argument("--version", action="version", version=f"smartpool {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, command in {"bench": bench, "doctor": doctor, "slots": slots}.items():
+    for name, summary in _COMMANDS.items():
         subparser = commands.add_parser(
-            name,
-            help=command.SUMMARY,
-            usage=f"smartpool {name} {command.USAGE}",
-            description=command.DESCRIPTION,
-            epilog=EXIT_CODES,
-            formatter_class=RawDescriptionHelpFormatter,
-            allow_abbrev=False,
+            name, help=summary, formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False
         )
-        subparser.add_argument("--json", action="store_true", help="print JSON instead of text")
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        if name in argv[:1]:
+            # Only this command is imported, so that run works without the others' extra.
+            command = import_module(f"{__name__}.{name}")
+            subparser.usage = f"smartpool {name} {command.USAGE}"
+            subparser.description, subparser.epilog = command.DESCRIPTION, command.EPILOG
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
     return parser

@@ -16,6 +16,8 @@ from sqla_smartpool.plugin import split_url
 
 Number = TypeVar("Number", int, float)
 
+POOL_FLAGS = [name for name in options.DECLARED if name != "pool_ping"]  # That one is a function.
+
 _AT_SIGN_IN_PASSWORD = re.compile(r"://[^:/]*:[^@]*@.*@")
 
 
@@ -31,6 +33,10 @@ def between(least: Number, most: Number) -> Callable[[str], Number]:
     return number
 
 
+def add_json_flag(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")
+
+
 def add_pool_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
     group = parser.add_argument_group("pool options (a flag wins over the same option in the URL)")
     for name in names:
@@ -38,11 +44,14 @@ def add_pool_flags(parser: ArgumentParser, names: Iterable[str]) -> None:
         group.add_argument(flag, metavar="X", help=options.DECLARED[name]["accepts"])
 
 
+def read_flags(args: Namespace) -> dict[str, str]:
+    return {k: v for k, v in vars(args).items() if k in options.DECLARED and v is not None}
+
+
 def read_target(text: str, args: Namespace) -> tuple[URL, dict[str, Any]]:
     """The URL without the pool's parameters, and the pool options from it and from the flags."""
     url, in_url = split_url(_parse_url(text.strip()))
-    flags = {k: v for k, v in vars(args).items() if k in options.DECLARED and v is not None}
-    return url, options.parse(in_url | flags)
+    return url, options.parse(in_url | read_flags(args))
 
 
 def _parse_url(text: str) -> URL:

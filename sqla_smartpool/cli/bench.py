@@ -16,17 +16,17 @@ from sqlalchemy import URL, Pool, QueuePool, create_engine
 
 from sqla_smartpool import SmartPool
 from sqla_smartpool.cli import database, terminal
-from sqla_smartpool.cli.arguments import add_pool_flags, between, read_target
-from sqla_smartpool.cli.outcome import CommandError, Exit, one_line
+from sqla_smartpool.cli.arguments import add_json_flag, add_pool_flags, between, read_target
+from sqla_smartpool.cli.outcome import EXIT_CODES, CommandError, Exit, one_line
 from sqla_smartpool.cli.workloads import UNFINISHED, Result, short_task, waves
 from sqla_smartpool.options import Options
 
-SUMMARY = "run a burst of short tasks through QueuePool and SmartPool"
 USAGE = "[URL] [options]"
 DESCRIPTION = """\
 Run waves of short tasks through QueuePool and SmartPool, in turns, with the
 same arguments and with pre-ping on. A task runs SELECT 1 and holds its
 connection for a moment. No data is changed."""
+EPILOG = EXIT_CODES
 
 _SIZES = ("pool_size", "max_overflow")
 # Each pool goes first once, so that a drift in the server's speed favours neither.
@@ -36,6 +36,7 @@ _CLOSE_SECONDS = 0.5
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_json_flag(parser)
     add = parser.add_argument
     add("url", nargs="?", metavar="URL", help="the database (default: a temporary SQLite file)")
     add("--threads", type=between(1, 1000), default=32, metavar="N", help="tasks in a wave (32)")

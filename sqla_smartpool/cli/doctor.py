@@ -10,12 +10,17 @@ from typing import Any
 from rich.table import Column, Table
 
 from sqla_smartpool.cli import database, pgbouncer, sizing, terminal
-from sqla_smartpool.cli.arguments import add_pool_flags, between, read_target
-from sqla_smartpool.cli.outcome import CommandError, Exit, one_line
+from sqla_smartpool.cli.arguments import (
+    POOL_FLAGS,
+    add_json_flag,
+    add_pool_flags,
+    between,
+    read_target,
+)
+from sqla_smartpool.cli.outcome import EXIT_CODES, CommandError, Exit, one_line
 from sqla_smartpool.cli.server import Server, examine
-from sqla_smartpool.options import DECLARED, NEVER, Options
+from sqla_smartpool.options import NEVER, Options
 
-SUMMARY = "check pool settings against a Postgres server, and suggest better ones"
 USAGE = "URL [--processes N] [options]"
 DESCRIPTION = """\
 Read a Postgres server's limits, set them against the most that your processes
@@ -23,6 +28,7 @@ can open, and print create_engine arguments that fit. The server is only read.
 
 example:
   smartpool doctor postgresql://app@db.example.com/app --processes 16"""
+EPILOG = EXIT_CODES
 
 _CLIENTS_PER_UNCAPPED_PROCESS = 100
 
@@ -43,6 +49,7 @@ class Report:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
+    add_json_flag(parser)
     count = between(1, 1_000_000)
     add = parser.add_argument
     add("url", metavar="URL", help="the database; it may carry pool options")
@@ -67,7 +74,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         default="transaction",
         help="its pool_mode (transaction)",
     )
-    add_pool_flags(parser, [name for name in DECLARED if name != "pool_ping"])
+    add_pool_flags(parser, POOL_FLAGS)
 
 
 def run(args: Namespace) -> Exit:

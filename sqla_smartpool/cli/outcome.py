@@ -17,6 +17,8 @@ class Exit(IntEnum):
     PROBLEM = 1
     BAD_INPUT = 2
     UNAVAILABLE = 3
+    NOT_RUNNABLE = 126
+    NOT_FOUND = 127
     INTERRUPTED = 130
 
 

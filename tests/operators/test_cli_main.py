@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from sqla_smartpool import __version__
 from sqla_smartpool.cli import main
 from tests.support.process import free_port
 
@@ -67,7 +68,7 @@ def test_a_url_in_place_of_the_command_is_not_repeated(capsys):
     assert "s3cret" not in err
 
 
-@pytest.mark.parametrize("command", ["bench", "doctor", "slots"])
+@pytest.mark.parametrize("command", ["run", "bench", "doctor", "slots"])
 def test_help(capsys, command):
     with pytest.raises(SystemExit, match="0"):
         main([command, "--help"])
@@ -80,3 +81,7 @@ def test_a_missing_package_is_named(module, cure):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert module in done.stderr
     assert cure in done.stderr
+
+
+def test_the_version_needs_no_extra():
+    assert run_without("rich", "--version").stdout == f"smartpool {__version__}\n"
