@@ -54,6 +54,12 @@ def read_target(text: str, args: Namespace) -> tuple[URL, dict[str, Any]]:
     return url, options.parse(in_url | read_flags(args))
 
 
+def is_plugin_url(text: str) -> bool:
+    """Whether the URL names the plugin, or has options that only the plugin would read."""
+    url = _parse_url(text.strip())
+    return split_url(url)[0] != url
+
+
 def _parse_url(text: str) -> URL:
     # No message here repeats the text: a URL that is misread has its password anywhere.
     if _AT_SIGN_IN_PASSWORD.search(text):

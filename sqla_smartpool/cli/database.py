@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import statistics
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
-from sqlalchemy import URL, Engine, NullPool, create_engine
+from sqlalchemy import URL, Connection, Engine, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from sqla_smartpool.cli.outcome import CommandError, Exit, one_line, reason
@@ -46,6 +48,17 @@ def visit(url: URL, work: Callable[[Engine], T], seconds: float) -> T:
         return outcome.result()
     except (DBAPIError, OSError, TypeError, ValueError) as error:  # the last two: bad parameters
         raise CommandError(f"can't use {label(url)}: {reason(error)}", Exit.UNAVAILABLE) from None
+
+
+def round_trip_ms(connection: Connection) -> float:
+    """The median time of ``SELECT 1``. psycopg would prepare a sixth, which poolers may refuse."""
+
+    def one() -> float:
+        started = time.perf_counter()
+        connection.exec_driver_sql("SELECT 1").close()
+        return time.perf_counter() - started
+
+    return round(statistics.median(one() for _ in range(5)) * 1000, 3)
 
 
 def attempt(work: Callable[[], T], seconds: float) -> Future[T]:

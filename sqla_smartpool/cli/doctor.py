@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from rich.table import Column, Table
 
@@ -15,16 +16,17 @@ from sqla_smartpool.cli.arguments import (
     add_json_flag,
     add_pool_flags,
     between,
+    is_plugin_url,
     read_target,
 )
 from sqla_smartpool.cli.outcome import EXIT_CODES, CommandError, Exit, one_line
-from sqla_smartpool.cli.server import Server, examine
+from sqla_smartpool.cli.server import Server, examine, read_login
 from sqla_smartpool.options import NEVER, Options
 
 USAGE = "URL [--processes N] [options]"
 DESCRIPTION = """\
 Read a Postgres server's limits, set them against the most that your processes
-can open, and print create_engine arguments that fit. The server is only read.
+can open, and print settings that fit. The server is only read.
 
 example:
   smartpool doctor postgresql://app@db.example.com/app --processes 16"""
@@ -46,6 +48,7 @@ class Report:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     pgbouncer: pgbouncer.Setup | None = None
+    url_parameters: str | None = None  # The arguments again, if they were asked for in a URL.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -82,7 +85,7 @@ def run(args: Namespace) -> Exit:
     options = Options(**given)
     if url.get_backend_name() != "postgresql":
         raise CommandError(f"doctor reads only Postgres, not {url.get_backend_name()}")
-    server, address = database.visit(database.with_psycopg(url), examine, args.timeout)
+    server = database.visit(database.with_psycopg(url), examine, args.timeout)
     if args.pgbouncer and server.behind_pooler:
         raise CommandError("that URL leads to a pooler. --pgbouncer needs the server's own")
 
@@ -101,8 +104,8 @@ def run(args: Namespace) -> Exit:
         clients = report.worst_case or args.processes * _CLIENTS_PER_UNCAPPED_PROCESS
         report.pgbouncer = pgbouncer.write(
             args.pgbouncer,
-            address,
-            url.drivername,
+            database.visit(database.with_psycopg(url), read_login, args.timeout),
+            url,
             args.pgbouncer_port,
             pool_mode=args.pgbouncer_mode,
             default_pool_size=min(budget, clients),
@@ -118,6 +121,8 @@ def run(args: Namespace) -> Exit:
         _check_capacity(report, options, budget, always_resize=args.db_cores is not None)
         _check_idle_timeout(report, options)
     report.arguments = {name: _as_typed(value) for name, value in report.arguments.items()}
+    if is_plugin_url(args.url):
+        report.url_parameters = urlencode({"plugin": "smartpool"} | report.arguments, safe="/")
 
     if args.json:
         terminal.print_json(asdict(report))
@@ -142,7 +147,7 @@ def _check_capacity(report: Report, options: Options, budget: int, *, always_res
     if not fits:
         report.problems.append(
             f"The pools can open {report.worst_case or 'any number of'} connections, and the "
-            f"server has room for {report.free}. The arguments below stay within {budget}."
+            f"server has room for {report.free}. The settings below stay within {budget}."
         )
     if always_resize or not fits:
         report.arguments |= sizing.share_out(options, report.processes, budget)
@@ -187,6 +192,10 @@ def _show(report: Report) -> None:
         out.print(f"  {setup.command}", soft_wrap=True)
         out.print("Then connect here, with the password that is in userlist.txt:")
         out.print(f"  {setup.url}", soft_wrap=True)
+    if report.url_parameters:
+        out.print("\nUse these in the URL, in place of the pool's parameters that it has now:")
+        out.print(f"  {report.url_parameters}", soft_wrap=True)
+        return
     arguments = "".join(f"    {name}={value!r},\n" for name, value in report.arguments.items())
     call = f"engine = create_engine(\n    url,\n    poolclass=SmartPool,\n{arguments})"
     out.print(f"\n{call}", soft_wrap=True)

@@ -10,17 +10,15 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sqlalchemy import URL
 
 from sqla_smartpool.cli.outcome import CommandError, Exit
+from sqla_smartpool.cli.server import Login
+from sqla_smartpool.cli.upstream import translate
 
 _LOOPBACK = "127.0.0.1"
-_TLS_FILES = {
-    "sslrootcert": "server_tls_ca_file",
-    "sslcert": "server_tls_cert_file",
-    "sslkey": "server_tls_key_file",
-}
 
 
 @dataclass(frozen=True)
@@ -32,11 +30,12 @@ class Setup:
     url: str  # for the application, less the password
 
 
-def write(directory: Path, server: URL, driver: str, port: int, **settings: object) -> Setup:
+def write(directory: Path, server: Login, url: URL, port: int, **settings: object) -> Setup:
+    upstream = translate(server)
     directory = directory.expanduser().absolute()
     config, auth_file = directory / "pgbouncer.ini", directory / "userlist.txt"
-    alias = _alias(server.database or "")
-    host, database = _quote(server.host, "'"), _quote(server.database, "'")
+    alias = _alias(server.database)
+    host, database = _quote(upstream.host, "'"), _quote(server.database, "'")
     everything = {
         "listen_addr": _LOOPBACK,
         "listen_port": port,
@@ -44,7 +43,7 @@ def write(directory: Path, server: URL, driver: str, port: int, **settings: obje
         "auth_type": "scram-sha-256",
         "auth_file": auth_file,
         **settings,
-        **_tls_settings(server),
+        **upstream.settings,
     }
     ini = [
         "[databases]",
@@ -55,11 +54,12 @@ def write(directory: Path, server: URL, driver: str, port: int, **settings: obje
     ]
     # A server that asks for no password must not become open to every user of this host.
     password = server.password or secrets.token_urlsafe()
-    _create({config: ini, auth_file: [f"{_quote(server.username)} {_quote(password)}"]})
+    _create({config: ini, auth_file: [f"{_quote(server.user)} {_quote(password)}"]})
 
     is_root = hasattr(os, "geteuid") and os.geteuid() == 0  # PgBouncer refuses to run as root
     command = shlex.join(["pgbouncer", *(["-u", "nobody"] if is_root else []), str(config)])
-    url = URL.create(driver, server.username, None, _LOOPBACK, port, alias)
+    query = _client_query(url, upstream.for_clients)
+    url = URL.create(url.drivername, server.user, None, _LOOPBACK, port, alias, query)
     return Setup(str(config), str(auth_file), settings, command, str(url))
 
 
@@ -73,17 +73,13 @@ def _quote(value: object, mark: str = '"') -> str:
     return mark + str(value).replace(mark, mark * 2) + mark
 
 
-def _tls_settings(server: URL) -> dict[str, object]:
-    """As strict as the connection that was just made, so that TLS is never dropped on the way."""
-
-    def libpq(name: str) -> str | None:
-        values = server.normalized_query.get(name)
-        return values[-1] if values else os.environ.get(f"PG{name.upper()}")
-
-    files = {
-        ours: os.path.abspath(path) for name, ours in _TLS_FILES.items() if (path := libpq(name))
-    }
-    return {"server_tls_sslmode": libpq("sslmode") or "prefer", **files}
+def _client_query(url: URL, for_clients: dict[str, str]) -> dict[str, Any]:
+    """The parameters that belong between the application and PgBouncer."""
+    if url.get_driver_name().startswith("psycopg"):
+        return for_clients
+    # Other drivers don't take libpq's parameters, so they keep only what their own URL had.
+    kept = {*for_clients, "prepared_statement_cache_size"}
+    return {name: value for name, value in url.query.items() if name in kept}
 
 
 def _create(files: Mapping[Path, list[str]]) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import statistics
+import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from sqlalchemy import URL, Connection, Engine
+from sqlalchemy import Engine
 
+from sqla_smartpool.cli.database import round_trip_ms
 from sqla_smartpool.drivers import driver_for
 
 # An ordinary role sees no backend_type for other roles' sessions. Superusers are exempt from
@@ -63,36 +64,67 @@ class Server:
         return max(0, min(limit - used for limit, used in limits if limit is not None))
 
 
-def examine(engine: Engine) -> tuple[Server, URL]:
-    """The server, and its URL as libpq completed it from the environment and ``.pgpass``."""
+@dataclass(frozen=True)
+class Login:
+    """How libpq connected, given the URL, the environment, a service file and ``.pgpass``."""
+
+    user: str
+    password: str = field(repr=False)
+    host: str
+    port: int
+    database: str
+    uses_tls: bool
+    parameters: dict[str, str] = field(repr=False)  # Only those that differ from the defaults.
+
+
+def examine(engine: Engine) -> Server:
     engine.connect().close()  # the first connect also runs SQLAlchemy's own queries
     started = time.perf_counter()
     with engine.connect() as connection:
-        connect_ms = _ms_since(started)
+        connect_ms = round((time.perf_counter() - started) * 1000, 2)
         driver_connection = connection.connection.driver_connection
         assert driver_connection is not None
         driver_connection.prepare_threshold = None  # a pooler may not carry prepared statements
-        server = Server(
+        return Server(
             **connection.exec_driver_sql(_FACTS).mappings().one(),
             behind_pooler=driver_for(engine.dialect).is_behind_pooler(driver_connection),
             connect_ms=connect_ms,
-            round_trip_ms=statistics.median(_round_trip_ms(connection) for _ in range(5)),
+            round_trip_ms=round_trip_ms(connection),
         )
+
+
+def read_login(engine: Engine) -> Login:
+    with engine.connect() as connection:
+        driver_connection = connection.connection.driver_connection
+        assert driver_connection is not None
         info = driver_connection.info
-        return server, engine.url.set(
-            username=info.user,
+        return Login(
+            user=info.user,
             password=info.password,
             host=info.host,
             port=info.port,
             database=info.dbname,
+            uses_tls=driver_connection.pgconn.ssl_in_use,
+            parameters=_parameters(engine),
         )
 
 
-def _round_trip_ms(connection: Connection) -> float:
-    started = time.perf_counter()
-    connection.exec_driver_sql("SELECT 1")
-    return _ms_since(started)
+def _parameters(engine: Engine) -> dict[str, str]:
+    """Ask libpq itself, because psycopg tries hosts one by one and shows it only the current one.
 
+    libpq reads a service file only when it starts to connect, so this starts and goes no further.
+    """
+    from psycopg import conninfo, pq  # Imported here, so that a missing driver is named first.
 
-def _ms_since(started: float) -> float:
-    return round((time.perf_counter() - started) * 1000, 2)
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
+    _, arguments = engine.dialect.create_connect_args(engine.url)
+    given = conninfo.make_conninfo(**{k: v for k, v in arguments.items() if k in known})
+    attempt = pq.PGconn.connect_start(given.encode())
+    try:
+        return {
+            option.keyword.decode(): os.fsdecode(option.val)
+            for option in attempt.info
+            if option.val and option.val != option.compiled
+        }
+    finally:
+        attempt.finish()

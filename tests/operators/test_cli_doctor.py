@@ -85,6 +85,20 @@ def test_advice_can_be_pasted_and_passes_a_second_visit(capsys, limited, flags):
     assert (code, report["problems"]) == (0, [])
 
 
+def test_a_plugin_url_is_answered_with_url_parameters(capsys, limited):
+    url = pasted(limited.url())
+    asked = f"{url}&plugin=smartpool&pool_size=20&pool_recycle=-1&pool_logging_name=a%26b"
+    code, out, _ = run(capsys, "doctor", asked, "--processes=4")
+    assert code == 1
+    assert "create_engine" not in out
+    assert limited.password not in out
+    answer = f"{url}&{out.split()[-1]}"
+    pool = create_engine(answer).pool
+    assert (pool.stats().cap, pool.logging_name) == (4, "a&b")
+    code, report = run_json(capsys, "doctor", answer, "--processes=4")
+    assert (code, report["url_parameters"]) == (0, out.split()[-1])
+
+
 def test_a_share_is_always_valid_and_within_the_budget():
     pools = [
         {},
