@@ -2,27 +2,35 @@
 
 import os
 import secrets
-import signal
+import sys
 
 import psycopg
 from sqlalchemy import URL
 
+from sqla_smartpool.cli.outcome import CommandError
+from sqla_smartpool.cli.throwaway import postgres as throwaway
+from sqla_smartpool.cli.throwaway.install import install_postgres
 from tests.support.container import Container, docker_answers
-from tests.support.process import LocalProcess
 from tests.support.server import Database, Server
 from tests.support.tls import server_pem
 from tests.support.waiting import eventually
 
 DEFAULT_IMAGE = "postgres:17"
-DEFAULT_SETTINGS = {"fsync": "off", "shared_buffers": "32MB"}
-FAST_SHUTDOWN = signal.SIGINT
 TLS_PARAMETER = {"psycopg": "sslmode", "psycopg2": "sslmode", "asyncpg": "ssl", "pg8000": None}
+
+
+def install_if_needed():
+    if not throwaway.is_installed() and not docker_answers():
+        try:
+            install_postgres()
+        except CommandError as error:
+            sys.exit(f"No Docker engine answers, and {error}")
 
 
 class Postgres(Server):
     """`Postgres(max_connections=10)`: SCRAM passwords on loopback, with or without TLS."""
 
-    user = "postgres"
+    user = throwaway.SUPERUSER
     _connect_error = psycopg.OperationalError
 
     def url(
@@ -63,41 +71,20 @@ class Postgres(Server):
 
     def _set_up(self, settings):
         self.password = secrets.token_hex(12)
-        command = ["postgres"]
-        for name, value in (DEFAULT_SETTINGS | settings).items():
-            command += ["-c", f"{name}={value}"]
         if docker_answers():
-            self._create_container(command)
+            self._runner = Container(
+                os.environ.get("SMARTPOOL_TEST_IMAGE") or DEFAULT_IMAGE,
+                throwaway.server_command(settings),
+                throwaway.FAST_SHUTDOWN,
+                env={"POSTGRES_PASSWORD": self.password},
+                inner_port=5432,
+                port=self.port,
+            )
         else:
-            self._create_cluster(command)
+            self._runner = throwaway.create_cluster(self.port, self.password, settings)
         self.start()
         if "ssl" not in settings:
             self._enable_tls()
-
-    def _create_container(self, command):
-        self._runner = Container(
-            os.environ.get("SMARTPOOL_TEST_IMAGE") or DEFAULT_IMAGE,
-            command,
-            FAST_SHUTDOWN,
-            env={"POSTGRES_PASSWORD": self.password},
-            inner_port=5432,
-            port=self.port,
-        )
-
-    def _create_cluster(self, command):
-        address = ["-h", self.host, "-p", str(self.port), "-k", ""]
-        self._runner = LocalProcess([*command, "-D", "data", *address], FAST_SHUTDOWN)
-        self._runner.write("password", self.password)
-        self._runner.run(
-            "initdb",
-            "--pgdata=data",
-            f"--username={self.user}",
-            "--pwfile=password",
-            "--auth=scram-sha-256",
-            "--encoding=UTF8",
-            "--no-locale",
-            "--no-sync",
-        )
 
     def _enable_tls(self):
         # The server writes its own key, so the file has the owner it insists on in any image.
