@@ -50,7 +50,7 @@ def show(report: dict[str, Any]) -> None:
         out.print("If the server is only slow, give it longer with --seconds.")
     if not any(pool["errors"] for pool in pools.values()):
         for line in verdict(pools):
-            out.print(line, style="bold")
+            out.print(line, style="bold", soft_wrap=True)
         out.print("The times are waits for a connection. QueuePool pings at every checkout here.")
         out.print("Without pre-ping it saves a round trip, but can hand out dead connections.")
         if AT_THE_CAP in pools:
