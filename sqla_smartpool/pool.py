@@ -371,6 +371,8 @@ def _find_good_connection(
             assert record
             step = health.next_step(slot, record, now)
             if step is None:
+                if waiter.connects:
+                    manager.locked(ledger.forget, waiter)
                 return record
             if step is Step.SET_UP:
                 manager.locked(ledger.resume_opening, slot, waiter, now)
@@ -390,7 +392,7 @@ def _find_good_connection(
                 raise manager.locked(manager.timeout_error, _caller(manager), "ping")
             slot = _wait(manager, waiter, signal, _join_queue(manager, waiter, slot, again=True))
     except BaseException:
-        manager.locked(ledger.leave_queue, waiter)
+        manager.locked(ledger.forget, waiter)
         raise
 
 

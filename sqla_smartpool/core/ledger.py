@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from sqla_smartpool.sqla.record import Record
 
 _jitter = random.SystemRandom()
+_NO_TICKET = Ticket(Ticket)
 
 
 class Ledger:
@@ -229,7 +230,12 @@ class Ledger:
 
     def leave_queue(self, waiter: Waiter) -> None:
         self.waiters.pop(waiter, None)
+
+    def forget(self, waiter: Waiter) -> None:
+        """Its checkout is over, but a job may still refer to it."""
+        self.leave_queue(waiter)
         waiter.job = waiter.error = None  # An error would keep the caller's frames alive.
+        waiter.ticket = _NO_TICKET  # A ticket that outlives its lease reports it as dropped.
 
     def set_alarm(self, when: float) -> None:
         """Have the planner run again at `when`.

@@ -45,7 +45,7 @@ runpy.run_module("sqla_smartpool", run_name="__main__")
         (["postgresql+nope://app:s3cret@127.0.0.1:{port}/app"], 2, "no database or driver"),
         (["{url}?pool_size=many"], 2, "pool_size accepts"),
         (["{url}?pool_sise=3"], 2, "no option 'pool_sise'"),
-        (["{url}", "--max-overflow", "-2"], 2, "max_overflow accepts"),
+        (["{url}", "--max-overflow", "-0.5"], 2, "max_overflow accepts"),
         (["{url}", "{url}"], 2, "unrecognized arguments"),
         (["{url}"], 3, "Connection refused"),
         (["{url}?password=s3cret"], 3, "Connection refused"),

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-import sqla_smartpool
 from sqla_smartpool import PoolStats
+from sqla_smartpool.core.slot import Reason
 from sqla_smartpool.options import NEVER, Options
 
 ROOT = Path(__file__).parents[2]
@@ -43,10 +43,7 @@ def test_the_options_table_matches_the_code():
 
 
 def test_every_statistic_and_reason_for_a_close_is_explained():
-    source = "".join(p.read_text() for p in Path(sqla_smartpool.__path__[0]).rglob("*.py"))
-    reasons = re.findall(r'(?:retire(?:_all)?\(|discard\(.*, |reason = )"([a-z -]+)"', source)
-    assert len(set(reasons)) > 10
-    names = {*reasons, *(field.name for field in dataclasses.fields(PoolStats))}
+    names = {reason.value for reason in Reason} | {f.name for f in dataclasses.fields(PoolStats)}
     assert {name for name in names if f"`{name}`" not in page("monitoring.md")} == set()
 
 
