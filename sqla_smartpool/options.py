@@ -17,6 +17,13 @@ JOB_LIMIT = 1.0  # How long a job may wait for a worker, and how long a close ma
 _LONGEST_TIME = 1e9
 
 
+class _Default(int):
+    """A default that can be told from the same number given by the user."""
+
+
+DEFAULT_LIFETIME = _Default(1800)
+
+
 def _is_none(value: object) -> bool:
     return value is None or (isinstance(value, str) and value.strip().lower() == "none")
 
@@ -70,6 +77,10 @@ def _reset_style(value: Any) -> str | None:
     return "rollback" if not _is_none(value) and _flag(value) else None
 
 
+def _reset_session(value: Any) -> bool | str:
+    return "always" if str(value).strip().lower() == "always" else _flag(value)
+
+
 def _echo(value: Any) -> bool | str:
     return "debug" if str(value).strip().lower() == "debug" else _flag(value)
 
@@ -111,10 +122,13 @@ class Options:
     pool_size: int = _option(5, _whole(0), f"{_COUNT} (0: no limit)")
     max_overflow: int = _option(10, _overflow, f"{_COUNT}, or -1 for no limit")
     pool_timeout: float = _option(30, _or_never(_seconds), "seconds, 0 or more, or None")
-    pool_recycle: float = _option(1800, *_LIFETIME)
+    pool_recycle: float = _option(DEFAULT_LIFETIME, *_LIFETIME)
     pool_pre_ping: bool | None = _option(None, _or_none(_flag), "true, false or None")
     pool_use_lifo: bool = _option(True, _flag, _FLAG)
     pool_reset_on_return: str | None = _option("rollback", _reset_style, "rollback, commit or None")
+    pool_reset_session: bool | str | None = _option(
+        None, _or_none(_reset_session), "true, false, always or None"
+    )
     echo_pool: bool | str | None = _option(None, _or_none(_echo), "true, false or debug")
     pool_logging_name: str | None = _option(None, _or_none(str), "a name")
     pool_min_idle: int = _option(0, _whole(0), _COUNT)
@@ -128,6 +142,7 @@ class Options:
     pool_max_waiting: float = _option(NEVER, _or_never(_whole(0)), f"{_COUNT}, or None")
     pool_leak_threshold: float = _option(NEVER, *_PERIOD)
     pool_background: bool = _option(True, _flag, _FLAG)
+    pool_pipeline: bool = _option(True, _flag, _FLAG)
     pool_host_limit: int | None = _option(
         None, _or_none(_whole(1, 10_000)), "a whole number from 1 to 10000, or None"
     )

@@ -15,7 +15,12 @@ from sqla_smartpool.pool import SmartPool
 
 _CONSTRUCTOR_NAMES = {option: name for name, option in ENGINE_NAMES.items()}
 # As in NullPool, there is no cap and every connection is closed when it is returned.
-_LIKE_NULLPOOL = {"pool_size": 0, "pool_recycle": 0, "pool_min_idle": 0}
+_LIKE_NULLPOOL = {
+    "pool_size": 0,
+    "pool_recycle": 0,
+    "pool_min_idle": 0,
+    "pool_reset_session": False,
+}
 # SQLAlchemy takes some of these spellings for files.
 _SQLITE_MEMORY = re.compile(r":memory:|[?&](mode=memory|vfs=memdb)")
 

@@ -65,6 +65,8 @@ class SmartPool(PoolBase):
         pool_host_limit: int | str | None = _UNSET,
         pool_host_group: str | None = _UNSET,
         pool_host_dir: Any = _UNSET,
+        pool_reset_session: bool | str | None = _UNSET,
+        pool_pipeline: bool | str = _UNSET,
         **kw: Any,
     ) -> None:
         named = {name: value for name, value in locals().items() if name in _NAMED_OPTIONS}
@@ -221,12 +223,18 @@ class SmartPool(PoolBase):
                 if (listeners.checkin or listeners.class_checkin) and not was_detached:
                     self.dispatch.checkin(record.dbapi_connection, record)
 
-            now, used, record.used = clock(), record.used, False
+            now, activity = clock(), record.activity
+            used, saved = activity.used, activity.round_trips_saved
+            if used or activity.effects or record.info:
+                manager.sessions.restore_info(record)
+                activity.clear()
             held = now - ticket.taken_at
             if manager.engine.observers and not collecting:  # The collector may hold their locks.
                 manager.engine.observe("hold", held)
             with manager.lock:
-                must_close = slot.holder is ticket and not ledger.give_back(slot, held, used, now)
+                must_close = slot.holder is ticket and not ledger.give_back(
+                    slot, held, used, now, saved
+                )
             if must_close:
                 _close_returned(manager, record, ticket, wait=not collecting)
             if manager.deferred or (ledger.waiters and ledger.idle):

@@ -22,6 +22,8 @@ class Counters:
     connect_failures: int = 0
     pings_sent: int = 0
     pings_saved: int = 0
+    session_resets: int = 0
+    round_trips_saved: int = 0
     wait_seconds: float = 0.0
     longest_wait: float = 0.0
     hold_seconds: float = 0.0
@@ -51,6 +53,8 @@ class PoolStats:
     connect_failures: int
     pings_sent: int
     pings_saved: int
+    session_resets: int
+    round_trips_saved: int
     wait_seconds: float
     longest_wait: float
     hold_seconds: float

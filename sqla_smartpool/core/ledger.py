@@ -44,7 +44,7 @@ from sqla_smartpool.core.slot import (
     Waiter,
 )
 from sqla_smartpool.errors import PoolClosedError
-from sqla_smartpool.options import JOB_LIMIT, NEVER, Options
+from sqla_smartpool.options import DEFAULT_LIFETIME, JOB_LIMIT, NEVER, Options
 from sqla_smartpool.stats import Counters, PoolStats
 
 if TYPE_CHECKING:
@@ -53,6 +53,8 @@ if TYPE_CHECKING:
 
 _jitter = random.SystemRandom()
 _NO_TICKET = Ticket(Ticket)
+# The pool's own ideas, which neither the user nor the server asked for. A pinned slot is spared.
+_BY_CHOICE = {Reason.RECYCLED, Reason.READ_ONLY, Reason.LISTENERS_CHANGED, Reason.HOST_LIMIT}
 
 
 class Ledger:
@@ -119,20 +121,24 @@ class Ledger:
             counters.peak_in_use = in_use
         return in_use > self._crowded
 
-    def give_back(self, slot: Slot, held: float, answered: bool, now: float) -> bool:
+    def give_back(
+        self, slot: Slot, held: float, answered: bool, now: float, saved: int = 0
+    ) -> bool:
         """A checkout has ended. False if its holder should close the connection instead.
 
         `answered` says that the holder ran a statement, which shows that the connection works.
+        `saved` counts its saved round trips.
         """
         counters = self.counters
         counters.returns += 1
+        counters.round_trips_saved += saved
         counters.hold_seconds += held
         if held > counters.longest_hold:
             counters.longest_hold = held
         slot.used_at = now
         if answered:  # After a long hold, it may have lain quiet ever since the start.
             slot.alive_at = now if held < self.options.pool_ping_after else now - held
-        if now - slot.opened_at > self.yield_after_age:
+        if now - slot.opened_at > self.yield_after_age and not slot.pinned:
             self.yield_after_age = NEVER
             self.retire(slot, Reason.HOST_LIMIT)
         elif self.disposed_at is not None or len(self.slots) > self._keep_freely:
@@ -169,9 +175,9 @@ class Ledger:
     def surplus(self, slot: Slot) -> tuple[float, Reason]:
         """From when an unused slot is one too many, and why."""
         options = self.options
-        if self._count_open() > self.cap:
+        if self._count_open() > self.cap and not slot.pinned:
             return -NEVER, Reason.RESIZED
-        if self.waiters:
+        if self.waiters or (slot.pinned and self.disposed_at is None):
             return NEVER, Reason.IDLE
         if self.disposed_at is not None:
             return -NEVER, Reason.DISPOSED
@@ -252,6 +258,9 @@ class Ledger:
 
     def count_timeout(self) -> None:
         self.counters.timeouts += 1
+
+    def count_reset(self) -> None:
+        self.counters.session_resets += 1
 
     # Jobs of every kind
 
@@ -380,10 +389,23 @@ class Ledger:
 
     def _set_lifetime(self, slot: Slot) -> None:
         life = self.options.pool_recycle
-        if slot.expires_at == NEVER:
+        if slot.expires_at == NEVER and not (slot.pinned and life is DEFAULT_LIFETIME):
             slot.expires_at = slot.opened_at + life * _jitter.uniform(0.85, 1)
             # The replacement starts opening a little early, so that nobody waits for it.
             slot.renew_at = slot.expires_at - min(0.05 * life, 10)
+
+    def could_pin(self, slot: Slot) -> bool:
+        """Whether pinning would keep a slot that has expired."""
+        by_default = self.options.pool_recycle is DEFAULT_LIFETIME
+        return slot.reason in _BY_CHOICE and (by_default or slot.reason is not Reason.RECYCLED)
+
+    def pin(self, slot: Slot, pinned: bool) -> None:
+        if pinned != slot.pinned:
+            slot.pinned = pinned
+            if slot.reason in _BY_CHOICE:
+                slot.reason, slot.renew_at, slot.expires_at = Reason.RECYCLED, NEVER, NEVER
+                if slot.alive_at > -NEVER:
+                    self._set_lifetime(slot)
 
     def open_failed(self, job: Job, failure: Failure, now: float) -> bool:
         """False if the pool had given up on this connect, so that its failure is old news."""
@@ -451,7 +473,7 @@ class Ledger:
         """After a silence, asking each in turn would take too long, so they are given up."""
         for slot in self.slots:
             if slot.state is not OPENING and slot.alive_at <= since:
-                if silent:
+                if silent and not slot.pinned:
                     self.lose(slot, Reason.SUSPECT)
                 else:
                     self.suspect(slot)
@@ -469,7 +491,11 @@ class Ledger:
 
     def retire(self, slot: Slot, reason: Reason, when: float = -NEVER) -> None:
         """From `when` on, close it rather than lend it."""
-        if when < slot.expires_at:
+        if slot.pinned and reason in _BY_CHOICE:
+            return
+        # A reason that pinning could undo gives way to one that it can't.
+        outranks = slot.reason in _BY_CHOICE and reason not in _BY_CHOICE
+        if when < slot.expires_at or (when == slot.expires_at and outranks and slot.state is HELD):
             slot.reason = reason
             slot.renew_at = NEVER
             slot.expires_at = when
@@ -583,8 +609,8 @@ class Ledger:
         self.yield_after_age = NEVER
         if age == NEVER or self.count(CLOSING):
             return False
-        if self.idle and now - self.idle[0].used_at >= idle_for:
-            self.discard(self.idle[0], Reason.HOST_LIMIT, now)
+        if (slot := self.least_needed()) and now - slot.used_at >= idle_for:
+            self.discard(slot, Reason.HOST_LIMIT, now)
             return True
         self.yield_after_age = age
         return False
@@ -606,6 +632,10 @@ class Ledger:
         """The jobs that should yield a connection for the queue, less those overdue by `now`."""
         jobs = self.working.values()
         return [job for job in jobs if now < job.expected_by and not job.by_caller]
+
+    def least_needed(self) -> Slot | None:
+        """The idle slot to close when another connection needs its place."""
+        return next((slot for slot in self.idle if not slot.pinned), None)
 
     def lacks_spares(self) -> bool:
         return len(self.idle) < self.options.pool_min_idle and len(self.slots) < self.size

@@ -96,8 +96,8 @@ class Planner:
     def _make_room(self, now: float) -> None:
         """With a caller waiting, an idle slot must belong to another event loop."""
         ledger = self._ledger
-        if ledger.idle and not ledger.count(CLOSING):
-            ledger.discard(ledger.idle[0], Reason.OTHER_LOOP, now)
+        if (slot := ledger.least_needed()) and not ledger.count(CLOSING):
+            ledger.discard(slot, Reason.OTHER_LOOP, now)
 
     def _spend_permit(self, demand: Demand) -> bool:
         if self.permits < 1:

@@ -106,6 +106,7 @@ class Slot:
     expires_at: float = NEVER  # From then on it is closed rather than lent.
     reason: Reason = Reason.RECYCLED  # Why it expires.
     deadline: Deadline | None = None
+    pinned: bool = False  # It holds a session advisory lock, which closing it would free.
 
     def is_spent(self, now: float) -> bool:
         """Age alone never stops the first use, or a tiny `pool_recycle` would serve nobody."""

@@ -109,7 +109,7 @@ class Sweep:
         for slot in list(ledger.idle):
             if self._has_come(slot.expires_at):
                 ledger.discard(slot, slot.reason, self._now)
-        for slot in list(ledger.idle):
+        for slot in [slot for slot in ledger.idle if not slot.pinned]:
             surplus_at, reason = ledger.surplus(slot)
             if not self._has_come(surplus_at):
                 break

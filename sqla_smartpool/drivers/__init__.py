@@ -9,7 +9,8 @@ from sqla_smartpool.drivers.base import Driver, InProcess
 from sqla_smartpool.drivers.mysql import Aiomysql, MySQL, MySQLdb, PyMySQL
 from sqla_smartpool.drivers.pg8000 import Pg8000
 from sqla_smartpool.drivers.postgres import Postgres
-from sqla_smartpool.drivers.psycopg import AsyncPsycopg, Psycopg, Psycopg2
+from sqla_smartpool.drivers.psycopg import AsyncPsycopg, Psycopg
+from sqla_smartpool.drivers.psycopg2 import Psycopg2
 from sqla_smartpool.drivers.sqlite import SQLite
 
 __all__ = ["DRIVERS", "Driver", "MySQL", "Postgres", "driver_for"]

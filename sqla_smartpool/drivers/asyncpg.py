@@ -10,15 +10,18 @@ from sqlalchemy.util import await_only
 
 from sqla_smartpool.drivers.base import Attempt, Params, listed
 from sqla_smartpool.drivers.postgres import Postgres
+from sqla_smartpool.drivers.watching import is_watched, watching
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
 from sqla_smartpool.sqla import compat
 from sqla_smartpool.sqla.compat import Arguments
+from sqla_smartpool.sqla.record import Record
 
 T = TypeVar("T")
 
 
 class Asyncpg(Postgres):
     package = "asyncpg"
+    switch_names = compat.ASYNCPG_SWITCHES
 
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
         users_own = arguments.params.keys() & {"timeout", "async_creator_fn"}
@@ -44,12 +47,30 @@ class Asyncpg(Postgres):
     def needs_rollback(self, connection: Any) -> bool:
         return compat.asyncpg_in_transaction(connection)
 
+    def in_transaction(self, connection: Any) -> bool:
+        return bool(connection.driver_connection.is_in_transaction())
+
+    def watch(self, record: Record) -> bool:
+        adapter, note = record.raw_connection, record.activity.note
+        raw_methods = ["execute", "executemany", "prepare", "cursor"]
+        raw_methods += ["fetch", "fetchval", "fetchrow", "fetchmany"]
+        for target, methods in [
+            (adapter, [compat.ASYNCPG_STATEMENT_METHOD]),
+            (adapter.driver_connection, raw_methods),
+        ]:
+            if not is_watched(type(target)):
+                target.__class__ = watching(type(target), methods, lambda _, *what: note(*what))
+        return True
+
+    def forget_notifications(self, connection: Any) -> None:
+        connection.driver_connection._listeners.clear()
+
     def ping(self, dialect: Any, connection: Any) -> bool:
         """One round trip where the dialect's takes three, and nothing is prepared."""
         return self.has_rows(connection, "SELECT 1")
 
-    def has_rows(self, connection: Any, sql: str) -> bool:
-        status = _await(connection, connection.driver_connection.execute(sql))
+    def has_rows(self, connection: Any, *statements: str) -> bool:
+        status = _await(connection, connection.driver_connection.execute("; ".join(statements)))
         return bool(status.startswith("SELECT") and status != "SELECT 0")
 
     def query(self, connection: Any, sql: str, name: str = "") -> Sequence[Sequence[Any]]:

@@ -8,11 +8,15 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.sqla import compat
 from sqla_smartpool.sqla.compat import Arguments
+from sqla_smartpool.sqla.record import Record
+
+if TYPE_CHECKING:
+    from sqla_smartpool.drivers.pipeline import Pipeline
 
 Params = Mapping[str, Any]
 Attempt = tuple[dict[str, Any], float]  # Parameters to add, and the time that they allow a host.
@@ -27,6 +31,7 @@ class Driver:
     connects_on_worker = False
     needs_cancelling = False  # It is async, and has no timeout that covers a whole connect.
     rolls_back_at_once = False  # So a slow rollback means a dead network.
+    switch_names: tuple[str, ...] = ()
     read_only_query = ""  # It returns a row if the server takes writes from nobody.
 
     # Connecting
@@ -94,9 +99,9 @@ class Driver:
             rows = cursor.fetchall() if cursor.description else []
         return [list(row.values()) if isinstance(row, Mapping) else row for row in rows]
 
-    def has_rows(self, connection: Any, sql: str) -> bool:
-        """Run statements in one round trip. True if the last returned any row."""
-        return bool(self.query(connection, sql))
+    def has_rows(self, connection: Any, *statements: str) -> bool:
+        """Run statements in one round trip. Only the last may return rows: True if it did."""
+        return bool(self.query(connection, "; ".join(statements)))
 
     def is_refused_write(self, error: BaseException) -> bool:
         return False
@@ -104,6 +109,35 @@ class Driver:
     def explain(self, error: BaseException, notes: Any) -> BaseException | None:
         """A clearer error, for one that the pool has caused."""
         return None
+
+    def has_stale_plan(self, error: BaseException) -> bool:
+        """Whether a table changed under a prepared statement, as it has for other connections."""
+        return False
+
+    # The session
+
+    def switches(self, connection: Any) -> tuple[Any, ...]:
+        """The driver's own state, such as autocommit. Asked at every return."""
+        return tuple([getattr(connection, name) for name in self.switch_names])
+
+    def restore_switches(self, connection: Any, saved: tuple[Any, ...]) -> None:
+        for name, value in zip(self.switch_names, saved, strict=True):
+            if getattr(connection, name) != value:
+                setattr(connection, name, value)
+
+    def watch(self, record: Record) -> bool:
+        """Have its statements noted in its activity from now on. False if they can't be."""
+        return False
+
+    def is_watched(self, connection: Any) -> bool:
+        """Whether `watch` is still in effect. A holder can undo it."""
+        return True
+
+    def make_pipeline(self, record: Record, *, overlaps: bool) -> Pipeline | None:
+        return None
+
+    def forget_notifications(self, connection: Any) -> None:
+        """The session has stopped listening, so what the driver keeps of that must go too."""
 
     # Ending
 

@@ -39,6 +39,12 @@ class MySQL(Driver):
     def is_refused_write(self, error: BaseException) -> bool:
         return bool(error.args) and error.args[0] in _REFUSED_WRITE
 
+    def switches(self, connection: Any) -> tuple[Any, ...]:
+        return (getattr(connection, "driver_connection", connection).get_autocommit(),)
+
+    def restore_switches(self, connection: Any, saved: tuple[Any, ...]) -> None:
+        connection.autocommit(*saved)
+
     def address(self, params: Params) -> str | None:
         return address(params.get("host", ""), params.get("port") or 3306)
 

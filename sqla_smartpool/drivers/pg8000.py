@@ -7,6 +7,8 @@ from typing import Any
 
 from sqla_smartpool.drivers.base import Params
 from sqla_smartpool.drivers.postgres import Postgres
+from sqla_smartpool.drivers.watching import is_watched, watching
+from sqla_smartpool.sqla.record import Record
 
 
 class Pg8000(Postgres):
@@ -31,6 +33,16 @@ class Pg8000(Postgres):
 
     def query(self, connection: Any, sql: str) -> Sequence[Sequence[Any]]:
         return connection.execute_simple(sql).rows or []
+
+    def watch(self, record: Record) -> bool:
+        connection, note = record.raw_connection, record.activity.note
+        if not is_watched(type(connection)):
+            methods = "execute_simple", "execute_unnamed", "prepare_statement"
+            connection.__class__ = watching(type(connection), methods, lambda _, *what: note(*what))
+        return hasattr(type(connection), "execute_unnamed")
+
+    def forget_notifications(self, connection: Any) -> None:
+        connection.notifications.clear()
 
     def sqlstate(self, error: BaseException) -> str | None:
         fields = error.args[0] if error.args else None

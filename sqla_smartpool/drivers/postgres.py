@@ -11,8 +11,9 @@ from typing import Any
 
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.drivers import messages
-from sqla_smartpool.drivers.base import Driver, Params, address
+from sqla_smartpool.drivers.base import Attempt, Driver, Params, address, listed
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
+from sqla_smartpool.sqla.compat import Arguments
 
 # libpq passes the server's words on as "SEVERITY:  message", once for each host that it tried.
 _SERVER_SAID = re.compile(r"(?:\A|(?<=\S): )[^\s:]+:  (\S.*)")
@@ -42,6 +43,7 @@ def _judge(message: str, otherwise: Failure) -> Failure:
 class Postgres(Driver):
     connects_on_worker = True
     rolls_back_at_once = True
+    switch_names: tuple[str, ...] = ("autocommit",)
     # A read-only mode that the session, its role or its URL asked for says nothing of the server.
     read_only_query = """
         SELECT 1 FROM pg_settings WHERE name = 'default_transaction_read_only' AND (
@@ -107,3 +109,21 @@ class Postgres(Driver):
     def has_rows_when_prepared(self, connection: Any, name: str, sql: str) -> bool:
         """Only a driver that prepares statements by itself needs this."""
         raise NotImplementedError
+
+
+class Libpq(Postgres):
+    def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
+        params = arguments.params
+        dsn = " ".join(map(str, [*arguments.args, params.get("dsn"), params.get("conninfo")]))
+        users_own = any(
+            name in params or name in dsn or f"PG{name.upper()}" in os.environ
+            for name in ("connect_timeout", "service")  # A service file may have a timeout in it.
+        )
+        return {} if users_own else {"connect_timeout": seconds}
+
+    def failover_attempts(self, arguments: Arguments, seconds: float) -> list[Attempt]:
+        """libpq gives each host the whole of `connect_timeout`, which is at least 2."""
+        params = arguments.params
+        hosts = listed(params.get("host") or params.get("hostaddr") or os.environ.get("PGHOST"))
+        share = max(2, int(seconds / len(hosts)))
+        return [({"connect_timeout": share}, share)] if hosts[1:] else []

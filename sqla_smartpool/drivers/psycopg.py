@@ -1,58 +1,31 @@
-"""The drivers that are built on libpq: psycopg 3, for threads and for asyncio, and psycopg2."""
+"""psycopg 3, for threads and for asyncio."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import os
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy.util import await_only
 
-from sqla_smartpool.drivers.base import Attempt, Params, listed
-from sqla_smartpool.drivers.postgres import Postgres
-from sqla_smartpool.runtime.threads import THREADS
-from sqla_smartpool.sqla.compat import Arguments
+from sqla_smartpool.drivers.base import Params
+from sqla_smartpool.drivers.postgres import Libpq
+from sqla_smartpool.drivers.watching import as_text, is_watched, watching
+from sqla_smartpool.runtime.threads import THREADS, clock
+from sqla_smartpool.sqla.record import Record
+
+if TYPE_CHECKING:
+    from sqla_smartpool.drivers.pipeline import Pipeline
 
 _ACTIVE = 1  # A transaction status: a statement is running.
 _FATAL_ERROR = 7  # A result's status.
 _WAKE_EVERY = 0.1  # So that a signal handler gets to run during a wait.
 
 
-class Libpq(Postgres):
-    def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
-        params = arguments.params
-        dsn = " ".join(map(str, [*arguments.args, params.get("dsn"), params.get("conninfo")]))
-        users_own = any(
-            name in params or name in dsn or f"PG{name.upper()}" in os.environ
-            for name in ("connect_timeout", "service")  # A service file may have a timeout in it.
-        )
-        return {} if users_own else {"connect_timeout": seconds}
-
-    def failover_attempts(self, arguments: Arguments, seconds: float) -> list[Attempt]:
-        """libpq gives each host the whole of `connect_timeout`, which is at least 2."""
-        params = arguments.params
-        hosts = listed(params.get("host") or params.get("hostaddr") or os.environ.get("PGHOST"))
-        share = max(2, int(seconds / len(hosts)))
-        return [({"connect_timeout": share}, share)] if hosts[1:] else []
-
-
-class Psycopg2(Libpq):
-    package = "psycopg2"
-
-    def fileno(self, connection: Any) -> int:
-        return int(connection.fileno())
-
-    def still_has(self, connection: Any, fd: int) -> bool:
-        return not connection.closed
-
-    def needs_rollback(self, connection: Any) -> bool:
-        return bool(connection.status != 1 or connection.closed)  # 1 is STATUS_READY.
-
-
 class Psycopg(Libpq):
     package = "psycopg"
+    switch_names = ("autocommit", "isolation_level", "read_only", "deferrable")
 
     def raw(self, connection: Any) -> Any:
         """psycopg's own connection."""
@@ -117,22 +90,48 @@ class Psycopg(Libpq):
         if "prepare_threshold" not in params and raw.prepare_threshold == 5:
             raw.prepare_threshold = None
 
+    def has_stale_plan(self, error: BaseException) -> bool:
+        return self.sqlstate(error) == "0A000" and "CachedQuery" in str(error.diag.source_function)  # type: ignore[attr-defined]
+
+    def switches(self, connection: Any) -> tuple[Any, ...]:
+        raw = self.raw(connection)
+        return raw.autocommit, raw.isolation_level, raw.read_only, raw.deferrable
+
+    def make_pipeline(self, record: Record, *, overlaps: bool) -> Pipeline | None:
+        from sqla_smartpool.drivers.pipeline import Pipeline, can_serve
+
+        raw = self.raw(record.raw_connection)
+        return (
+            Pipeline(raw, record.activity, self.wait, overlaps=overlaps) if can_serve(raw) else None
+        )
+
+    def watch(self, record: Record) -> bool:
+        raw, activity = self.raw(record.raw_connection), record.activity
+
+        def note(cursor: Any, query: Any, values: tuple[Any, ...]) -> None:
+            if activity.stale_plans:  # Forgotten, they are prepared again under new names.
+                activity.stale_plans = False
+                cursor.connection._prepared._names.clear()
+            activity.note(query if type(query) is str else as_text(query, cursor), values)
+
+        # Every way to run a statement converts it, and a server-side cursor its DECLARE too.
+        if not is_watched(base := raw.cursor_factory):
+            mixins = record.pipeline.cursor_mixins(base) if record.pipeline else ()
+            raw.cursor_factory = watching(base, ["_convert_query"], note, *mixins)
+        if not is_watched(base := raw.server_cursor_factory):
+            raw.server_cursor_factory = watching(base, ["_convert_query"], note)
+        return is_watched(type(raw.cursor())) and hasattr(raw.cursor_factory, "_convert_query")
+
+    def is_watched(self, connection: Any) -> bool:
+        raw = self.raw(connection)
+        return is_watched(raw.cursor_factory) and is_watched(raw.server_cursor_factory)
+
+    def forget_notifications(self, connection: Any) -> None:
+        if backlog := getattr(self.raw(connection), "_notifies_backlog", None):  # From 3.2.4.
+            backlog.clear()
+
     def backend_pid(self, connection: Any) -> int:
         return int(self.raw(connection).pgconn.backend_pid)
-
-    def cancel_statement(self, connection: Any, notes: Any, timeout: float) -> None:
-        if connection.info.transaction_status == _ACTIVE:
-            connection.cancel_safe(timeout=timeout)
-
-
-class AsyncPsycopg(Psycopg):
-    def raw(self, connection: Any) -> Any:
-        return connection.driver_connection
-
-    def wait(self, steps: Any, fd: int) -> Any:
-        from psycopg import waiting
-
-        return await_only(waiting.wait_async(steps, fd, _WAKE_EVERY))
 
     def take_notes(self, connection: Any) -> Any:
         """The key that cancels its statements, which psycopg drops as it closes."""
@@ -144,22 +143,54 @@ class AsyncPsycopg(Psycopg):
             return self.raw(connection).pgconn.get_cancel()
 
     def cancel_statement(self, connection: Any, notes: Any, timeout: float) -> None:
-        from psycopg import Error, generators, waiting
+        from psycopg import Error, generators
 
-        # Cancelled twice, as anyio does it, psycopg hangs up with the statement still running.
-        if not (connection.closed or connection.info.transaction_status == _ACTIVE):
+        # After some interruptions, the connection has been closed with its statement running.
+        pgconn = self.raw(connection).pgconn
+        if not (pgconn.status or pgconn.transaction_status == _ACTIVE):
             return
 
         def cancel_blocking() -> None:
             with contextlib.suppress(Error):
                 notes.cancel()
 
-        if not hasattr(notes, "start"):
-            THREADS.spawn(cancel_blocking)
-        else:
+        if hasattr(notes, "start"):
             notes.start()
-            sending = waiting.wait_conn_async(generators.cancel(notes), _WAKE_EVERY)
-            await_only(asyncio.wait_for(sending, timeout))
+            self.wait_to_connect(generators.cancel(notes), timeout)
+        else:
+            THREADS.spawn(cancel_blocking)
+
+    def wait_to_connect(self, steps: Any, timeout: float) -> None:
+        from psycopg import waiting
+
+        give_up_at = clock() + timeout
+
+        def until_time_is_up() -> Any:
+            with contextlib.suppress(StopIteration):
+                request = next(steps)
+                while clock() < give_up_at:
+                    request = steps.send((yield request))
+
+        waiting.wait_conn(until_time_is_up(), _WAKE_EVERY)
+
+
+class AsyncPsycopg(Psycopg):
+    def raw(self, connection: Any) -> Any:
+        return connection.driver_connection
+
+    def wait(self, steps: Any, fd: int) -> Any:
+        from psycopg import waiting
+
+        return await_only(waiting.wait_async(steps, fd, _WAKE_EVERY))
+
+    def wait_to_connect(self, steps: Any, timeout: float) -> None:
+        from psycopg import waiting
+
+        await_only(asyncio.wait_for(waiting.wait_conn_async(steps, _WAKE_EVERY), timeout))
+
+    def restore_switches(self, connection: Any, saved: tuple[Any, ...]) -> None:
+        for name, value in zip(self.switch_names, saved, strict=True):
+            getattr(connection, f"set_{name}")(value)
 
     def abort(self, connection: Any) -> None:
         self.raw(connection).pgconn.finish()

@@ -29,6 +29,8 @@ class Notes(NamedTuple):
 
 
 class SQLite(InProcess):
+    switch_names = ("isolation_level",)
+
     def __init__(self) -> None:
         # The files of each inherited connection, and the connection itself if it is safe to touch.
         self._inherited: list[tuple[Files, Any]] = []

@@ -34,6 +34,7 @@ class Connector:
         self._manager = manager
         self._driver, self._dialect, self._logger = manager.driver, manager.dialect, manager.logger
         self._factory = compat.Factory(manager.pool)
+        self.has_creator = not self._factory.is_stock
         self._on_worker = manager.has_workers and manager.driver.connects_on_worker
         # Long after the pool has given a connect's slot away, so that a late one can still be used.
         self._connect_limit = math.ceil(4 * options.io_timeout)
@@ -48,6 +49,7 @@ class Connector:
         self.behind_pooler: bool | None = None  # None until a connection has looked.
         self._may_prepare = True
         self._lost_probes = 0
+        self._manager.sessions.shared = None
 
     # Opening
 
@@ -167,7 +169,12 @@ class Connector:
 
     def set_up(self, record: Record) -> None:
         """The last step of a connect: the `connect` listeners."""
+        sessions, factory = self._manager.sessions, self._factory
+        record.activity.log = []
+        sessions.watch(record)
         record.run_connect_listeners()
+        own_code = factory.listeners if factory.is_stock else [factory.creator]
+        sessions.note_baseline(record, own_code + self._manager.listeners.users_at_connect())
         try:
             record.driver_notes = self._driver.take_notes(record.raw_connection)
         except Exception as error:  # The user's factory may have wrapped it.
@@ -211,6 +218,8 @@ class Connector:
         connection, slot, manager = record.raw_connection, record.slot, self._manager
         if connection is None:
             return
+        if owed := record.owes_reply and record.pipeline:
+            owed.forget()
         self._logger.debug("Closing connection %r (reason: %s)", connection, slot.reason.value)
         lost = slot.health is LOST
         if manager.is_async and (lost or not manager.can_drive(slot.runtime)):
@@ -221,7 +230,7 @@ class Connector:
             if record.socket and lost:
                 record.socket.shutdown()
             elif record.socket:
-                self._prepare_close(record, record.socket)
+                self._prepare_close(record, record.socket, cancel=not owed)
             if record.invalidated and not self._driver.in_process:
                 self._dialect.do_terminate(connection)
             else:
@@ -238,9 +247,12 @@ class Connector:
             )
             log("Exception closing connection %r", connection, exc_info=True)
 
-    def _prepare_close(self, record: Record, socket: Socket) -> None:
+    def _prepare_close(self, record: Record, socket: Socket, *, cancel: bool) -> None:
         try:
-            self._driver.cancel_statement(record.raw_connection, record.driver_notes, JOB_LIMIT / 2)
+            if cancel:
+                self._driver.cancel_statement(
+                    record.raw_connection, record.driver_notes, JOB_LIMIT / 2
+                )
         except Exception as error:
             raise_if_interrupted(error)
         if self._manager.has_workers:
@@ -252,6 +264,8 @@ class Connector:
         record.dbapi_connection = None
         if connection is None:
             return
+        if record.pipeline:
+            record.pipeline.forget()
         if record.socket:
             record.socket.shutdown()
         record.raw_connection = None

@@ -55,6 +55,9 @@ class HealthCheck:
                 if socket is None:
                     if self._options.pool_pre_ping:
                         return Step.PING
+                elif (pipeline := record.pipeline) and pipeline.owes_reply:
+                    if socket.poll() and (not pipeline.collect_if_arrived() or socket.poll()):
+                        return Step.PING
                 elif not self._driver.still_has(record.raw_connection, socket.fd) or socket.poll():
                     return Step.PING  # Readable doesn't mean dead: a NOTIFY does it too.
             except Exception as error:
@@ -87,6 +90,7 @@ class HealthCheck:
             ends_at = min(started + options.pool_ping_timeout, give_up_at)
             self._manager.set_deadline(slot, Deadline(ends_at, if_queued))
         alive = self._send_ping(record)
+        record.activity.clear()  # The ping is not the next holder's doing.
 
         now = clock()
         # A silence says nothing about the others if the ping was queued, or had hardly any time.
@@ -100,7 +104,9 @@ class HealthCheck:
     def _send_ping(self, record: Record) -> bool:
         manager, custom = self._manager, self._options.pool_ping
         try:
-            if custom is None:
+            if custom is None and record.pipeline and record.pipeline.has_rows([""]) is not None:
+                alive = True
+            elif custom is None:
                 alive = self._driver.ping(self._dialect, record.raw_connection)
             else:
                 answer = custom(record.raw_connection)

@@ -20,6 +20,7 @@ from sqla_smartpool.manager.engine_state import EngineState
 from sqla_smartpool.manager.health import HealthCheck
 from sqla_smartpool.manager.jobs import Jobs
 from sqla_smartpool.manager.reset import Reset
+from sqla_smartpool.manager.session import Sessions
 from sqla_smartpool.options import NEVER, Options
 from sqla_smartpool.runtime.interrupts import duplicate, raise_if_interrupted
 from sqla_smartpool.runtime.loops import EventLoop, Runtime, can_await, current_loop
@@ -53,6 +54,8 @@ class PoolManager:
         self.loop_bound = self.is_async and not driver.in_process  # Connections belong to a loop.
         self.has_workers = options.pool_background and not driver.in_process
 
+        self._io_timeout = options.io_timeout
+
         self.lock, self.deferred = process.lock, process.deferred
         # True in a finalizer or a signal handler that has interrupted this thread under the lock.
         self.holds_lock: Callable[[], bool] = self.lock._is_owned
@@ -63,6 +66,7 @@ class PoolManager:
 
         compat.renew_listener_locks(pool)
         self.listeners = compat.Listeners(pool)
+        self.sessions = Sessions(self, options)
         self.connector = Connector(self, options)
         self.health = HealthCheck(self, options)
         self.reset = Reset(self, options)
@@ -171,6 +175,14 @@ class PoolManager:
         if deadline and deadline.at <= self.ledger.wake_at:
             self.schedule_upkeep()
 
+    def with_deadline(self, record: Record, work: Callable[..., T], *args: Any) -> T:
+        """For I/O on a held connection that takes a live server no time."""
+        try:
+            self.set_deadline(record.slot, Deadline(clock() + self._io_timeout))
+            return work(*args)
+        finally:
+            self.set_deadline(record.slot, None)
+
     def reclaim(self, holder: Ticket | Job, *, repair: bool = True) -> None:
         """Take back whatever a checkout or a job had when it was cut short.
 
@@ -241,7 +253,8 @@ class PoolManager:
 
     def retire(self, slot: Slot, reason: Reason) -> None:
         with self.lock:
-            if slot.expires_at > clock():  # Otherwise, the reason why it has expired stands.
+            # Every close comes through here, and the reason why it had expired says more.
+            if reason is not Reason.CLOSED or slot.expires_at > clock():
                 self.ledger.retire(slot, reason)
 
     def close_connection(self, record: Record) -> None:
@@ -255,7 +268,11 @@ class PoolManager:
     def on_statement_error(self, record: Record, error: BaseException) -> BaseException | None:
         """Returns the error that the holder should get instead, if any."""
         if self.driver.is_refused_write(error):
-            record.refused_write = True
+            record.activity.refused_write = True
+        elif self.driver.has_stale_plan(error):
+            for slot in self.locked(self.ledger.slots.copy):
+                if other := slot.record:
+                    other.activity.stale_plans = True
         return self.driver.explain(error, record.driver_notes)
 
     # Calls from the timer, event loops and fork hooks
@@ -282,6 +299,8 @@ class PoolManager:
         for slot in self.ledger.slots:
             if (record := slot.record) is None:
                 continue
+            if record.pipeline:
+                record.pipeline.forget()
             if record.socket:
                 record.socket.redirect_to_null()
             elif record.raw_connection is not None:

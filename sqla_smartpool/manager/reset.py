@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from sqla_smartpool.core.slot import Deadline, Reason
+from sqla_smartpool.core.slot import Reason
+from sqla_smartpool.core.statements import LOCKS_SESSION
 from sqla_smartpool.options import Options
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted, was_sent_from_outside
 from sqla_smartpool.runtime.threads import clock
@@ -20,16 +21,18 @@ class Reset:
     def __init__(self, manager: PoolManager, options: Options) -> None:
         self._manager, self._listeners = manager, manager.listeners
         self._ledger, self._driver, self._dialect = manager.ledger, manager.driver, manager.dialect
+        self._sessions = manager.sessions
         self._style = options.pool_reset_on_return
-        self._io_timeout = options.io_timeout
 
     def on_return(self, lease: Lease, record: Record, was_reset: bool, collecting: bool) -> None:
         """A connection that fails here is closed. Only a listener's or the caller's error shows."""
-        manager, in_listener = self._manager, True
+        manager, activity, in_listener = self._manager, record.activity, True
         usable = not (collecting and manager.is_async)  # The collector can't await.
         try:
-            if self._listeners.reset or self._listeners.class_reset:
+            if has_listeners := bool(self._listeners.reset or self._listeners.class_reset):
+                holders_effects = activity.effects  # What a listener sets is meant to stay.
                 record.announce_reset(was_reset, usable=usable)
+                activity.effects = holders_effects | activity.effects & LOCKS_SESSION
             in_listener = False
             if not usable:
                 record.forget_settings()
@@ -39,9 +42,18 @@ class Reset:
                 self._dialect.do_commit(lease)
             elif self._style and not was_reset and not self._has_nothing_to_roll_back(record):
                 self._dialect.do_rollback(lease)
-            if record.finalize_callback:
+            if had_settings := bool(record.finalize_callback):
                 record.undo_settings()
-            if record.refused_write:
+            listeners = self._listeners
+            if (
+                activity.used
+                or activity.effects
+                or listeners.checkout
+                or listeners.class_checkout
+                or self._sessions.always
+            ):
+                self._sessions.restore(record, had_settings, has_listeners)
+            if activity.refused_write:
                 self._leave_if_demoted(record)
         except BaseException as error:
             manager.retire(record.slot, Reason.RESET_FAILED)
@@ -56,33 +68,27 @@ class Reset:
         """Only where no code of the user's would miss the call."""
         return (
             record.is_stock
-            and not self._driver.needs_rollback(record.raw_connection)
+            and (record.owes_reply or not self._driver.needs_rollback(record.raw_connection))
             and compat.has_stock_rollback(self._dialect)
         )
 
     def roll_back(self, record: Record, connection: Any) -> None:
         """Every rollback comes here, the holder's own included, to get a deadline."""
+        pipeline, socket = record.pipeline, record.socket
         if not self._driver.rolls_back_at_once:
             connection.rollback()
-            return
-        try:
-            self._manager.set_deadline(record.slot, Deadline(clock() + self._io_timeout))
-            connection.rollback()
-        finally:
-            self._manager.set_deadline(record.slot, None)
-
-    def _ask(self, record: Record, sql: str) -> bool:
-        try:
-            self._manager.set_deadline(record.slot, Deadline(clock() + self._io_timeout))
-            return self._driver.has_rows(record.raw_connection, sql)
-        finally:
-            self._manager.set_deadline(record.slot, None)
+        elif not (pipeline and socket and pipeline.roll_back_later(socket.poll)):
+            self._manager.with_deadline(record, connection.rollback)
+        if record.activity.transaction_effects:
+            record.activity.end_transaction(committed=self._sessions.autocommits(record))
 
     def _leave_if_demoted(self, record: Record) -> None:
         """The holder was refused a write. Only the server can say if that was its own doing."""
-        record.refused_write = False
-        if self._driver.in_transaction(record.raw_connection) or record.slot.expires_at <= clock():
+        manager, connection = self._manager, record.raw_connection
+        if record.slot.expires_at <= clock() or self._driver.in_transaction(connection):
             return
-        if self._ask(record, self._driver.read_only_query):
-            self._manager.locked(self._manager.failover.server_is_read_only, clock())
-            self._manager.reconcile()
+        if manager.with_deadline(
+            record, self._driver.has_rows, connection, self._driver.read_only_query
+        ):
+            manager.locked(manager.failover.server_is_read_only, clock())
+            manager.reconcile()

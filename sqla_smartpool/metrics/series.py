@@ -17,6 +17,8 @@ COUNTERS = {
     "connect_failures": ("{error}", "Connects that failed."),
     "pings_sent": ("{ping}", "Pings sent to the server."),
     "pings_saved": ("{ping}", "Checkouts that needed no ping."),
+    "session_resets": ("{reset}", "Returns after which the session was reset."),
+    "round_trips_saved": ("{trip}", "Round trips that callers did not wait for."),
 }
 
 # The keys are the kinds that ``SmartPool.observe`` reports.

@@ -16,7 +16,6 @@ from typing import Any
 
 from sqlalchemy.exc import MissingGreenlet
 from sqlalchemy.util import await_only, greenlet_spawn
-from sqlalchemy.util.concurrency import in_greenlet
 
 from sqla_smartpool.options import NEVER
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
@@ -264,6 +263,13 @@ def evict_ended_loops() -> None:
             runtime.evict()
 
 
+def in_greenlet() -> bool:
+    """Whether this code runs in SQLAlchemy's bridge, from which it can await."""
+    greenlet = sys.modules.get("greenlet")
+    current = greenlet and greenlet.getcurrent()
+    return type(current).__name__ == "_AsyncIoGreenlet"
+
+
 def can_await(runtime: Runtime) -> bool:
     """Whether an async connection of this runtime can be driven from here."""
-    return bool(in_greenlet()) and (isinstance(runtime, Threads) or runtime.is_current)
+    return in_greenlet() and (isinstance(runtime, Threads) or runtime.is_current)

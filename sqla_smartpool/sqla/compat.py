@@ -190,6 +190,10 @@ def raise_as_dbapi_error(asyncpg_adapter: Any, error: Exception) -> None:
     asyncpg_adapter._handle_exception(error)
 
 
+ASYNCPG_SWITCHES = ("isolation_level", "_isolation_setting", "readonly", "deferrable")
+ASYNCPG_STATEMENT_METHOD = "_prepare"  # The adapter's, which is called for cached statements too.
+
+
 def drop_statement_cache(asyncpg_adapter: Any) -> None:
     asyncpg_adapter._prepared_statement_cache = None
 

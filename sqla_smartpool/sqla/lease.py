@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from os import getpid
 from typing import Any
 
@@ -50,23 +51,23 @@ class PoolBase(Pool):
 class Lease(_ConnectionFairy):
     """Its `ticket` marks the slot that it holds. `record` is None once it holds none."""
 
-    __slots__ = ("record", "ticket")
+    __slots__ = ("_raw", "record", "ticket")
     _pool: PoolBase
-    dbapi_connection: Any
 
     def __init__(self, pool: PoolBase) -> None:
         self._pool = pool
-        self._connection_record = self.dbapi_connection = None
+        self._connection_record = None
+        self._raw: Any = None
         self.record: Record | None = None
         self.ticket: Ticket | None = Ticket(self, pool._on_dropped)
 
     def attach(self, record: Record) -> None:
         self.record = self._connection_record = record
-        self.dbapi_connection = record.dbapi_connection
+        self._raw = record.dbapi_connection
         record.fairy_ref = self.ticket
 
     def release(self) -> None:
-        self.dbapi_connection = self._connection_record = self.record = self.ticket = None
+        self._raw = self._connection_record = self.record = self.ticket = None
 
     def is_current(self) -> bool:
         """False after a fork, or once the pool has taken the connection back.
@@ -80,26 +81,63 @@ class Lease(_ConnectionFairy):
 
     def _usable(self) -> Any:
         if self.is_current():
-            return self.dbapi_connection
+            return self._raw
         if self.record and self.record.owner.pid != getpid():
             return Inherited()
         raise exc.ResourceClosedError("This connection has gone back to the pool")
 
+    # The pool can't see all that is done with the driver's own connection, so it notes who asks.
+
+    def _expose(self) -> Any:
+        asker = sys._getframe(2).f_globals.get("__name__", "")
+        if (
+            self.record
+            and not asker.startswith(("sqlalchemy.", "sqla_smartpool."))
+            and self.is_current()
+        ):
+            self.record.activity.expose()
+        return self._raw
+
+    @property
+    def dbapi_connection(self) -> Any:
+        return self._expose()
+
+    @dbapi_connection.setter
+    def dbapi_connection(self, connection: Any) -> None:
+        self._raw = connection
+
+    @property
+    def driver_connection(self) -> Any:  # type: ignore[override]
+        self._expose()
+        return super().driver_connection
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._expose(), name)
+
+    @property
+    def is_valid(self) -> bool:
+        return self._raw is not None
+
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
-        connection = self._usable()
+        cursor = self._usable().cursor(*args, **kwargs)
         if self.record:
-            self.record.used = True
-        return connection.cursor(*args, **kwargs)
+            activity = self.record.activity
+            activity.used = True
+            if not activity.watched or "cursor_factory" in kwargs or args[1:]:
+                activity.note(None)
+        return cursor
 
     def commit(self) -> None:
         self._usable().commit()
+        if self.record:
+            self.record.activity.end_transaction(committed=True)
 
     def rollback(self) -> None:
         record = self.record
         if record is None:
-            self.dbapi_connection.rollback()
+            self._raw.rollback()
         elif self.is_current():
-            record.owner.roll_back(record, self.dbapi_connection)
+            record.owner.roll_back(record, self._raw)
 
     def invalidate(self, e: BaseException | None = None, soft: bool = False) -> None:
         if self.is_current():
@@ -118,13 +156,13 @@ class Lease(_ConnectionFairy):
         try:
             self._pool._check_in(self, True)
         finally:
-            self.dbapi_connection, self.__dict__["info"] = connection, info
+            self._raw, self.__dict__["info"] = connection, info
         self._pool.dispatch.detach(connection, record)
 
     def close(self, transaction_reset: bool = False) -> None:
         if self.record is not None:
             self._pool._check_in(self, transaction_reset)
-        elif self.dbapi_connection is not None:
+        elif self._raw is not None:
             self._close_detached(transaction_reset)
 
     _close_special = close
@@ -133,7 +171,7 @@ class Lease(_ConnectionFairy):
         self.close(transaction_was_reset)
 
     def _close_detached(self, transaction_was_reset: bool) -> None:
-        pool, connection = self._pool, self.dbapi_connection
+        pool, connection = self._pool, self._raw
         self._echo = False
         try:
             self._reset(pool, transaction_was_reset, terminate_only=True, asyncio_safe=True)

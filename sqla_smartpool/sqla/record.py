@@ -10,15 +10,20 @@ from __future__ import annotations
 import socket
 import time
 from os import getpid
-from typing import Any, NoReturn, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from sqlalchemy.pool import Pool, PoolResetState
 from sqlalchemy.pool.base import _ConnectionRecord
 
 from sqla_smartpool.core.slot import Reason, Slot
+from sqla_smartpool.core.statements import Activity
 from sqla_smartpool.errors import InheritedConnectionError
 from sqla_smartpool.runtime.sockets import Socket
 from sqla_smartpool.sqla import compat
+
+if TYPE_CHECKING:  # The record carries these for the layers above, and never calls them.
+    from sqla_smartpool.drivers.pipeline import Pipeline
+    from sqla_smartpool.manager.session import Baseline
 
 
 class Owner(Protocol):
@@ -71,11 +76,16 @@ class Record(_ConnectionRecord):
         self.driver_notes: Any = None
         self.is_stock = False  # Whether it is of the driver's own class, and not of the user's.
         self.invalidated = False
-        self.used = False  # Whether its holder has made a cursor.
-        self.refused_write = False  # Whether its holder was told that it may only read.
+        self.activity = Activity()
+        self.baseline: Baseline | None = None
+        self.pipeline: Pipeline | None = None
         self.fairy_ref = None
         self.starttime = time.time()
         self.info.clear()
+
+    @property
+    def owes_reply(self) -> bool:
+        return self.pipeline is not None and self.pipeline.owes_reply
 
     def run_connect_listeners(self) -> None:
         self.dbapi_connection = self.raw_connection

@@ -643,3 +643,35 @@ def test_a_slot_that_was_handed_over_but_never_used_is_kept():
     ledger.reclaim(waiter.ticket, 1)
 
     assert slot.state is IDLE
+
+
+# Advisory locks
+
+
+@pytest.mark.parametrize(("options", "kept"), [({}, True), ({"pool_recycle": 1800}, False)])
+def test_a_pinned_slot_outlives_the_default_lifetime_but_not_one_that_was_asked_for(options, kept):
+    ledger = make_ledger(**options)
+    slot = held(ledger)
+    ledger.pin(slot, True)
+
+    assert give_back(ledger, slot, 5000) == kept
+    ledger.pin(slot, False)
+    assert slot.expires_at <= 1800
+
+
+@pytest.mark.parametrize(
+    ("reasons", "kept"),
+    [
+        ([Reason.READ_ONLY], True),
+        ([Reason.READ_ONLY, Reason.DISPOSED], False),
+        ([Reason.DEAD], False),
+    ],
+)
+def test_pinning_undoes_only_a_retirement_that_was_the_pools_own_idea(reasons, kept):
+    ledger = make_ledger()
+    slot = held(ledger)
+    for reason in reasons:
+        ledger.retire(slot, reason)
+    ledger.pin(slot, True)
+
+    assert give_back(ledger, slot, 1) == kept

@@ -40,6 +40,8 @@ TYPED = {
     "pool_background": ("true", True),
     "pool_host_limit": ("12", 12),
     "pool_host_group": ("a&b c", "a&b c"),
+    "pool_reset_session": (" Always", "always"),
+    "pool_pipeline": ("off", False),
     "pool_host_dir": ("/run/locks", "/run/locks"),
 }
 AS_TYPED = {name: typed for name, (typed, _) in TYPED.items()}
