@@ -55,8 +55,10 @@ class Lab(ExitStack):
         path = Path(self.enter_context(TemporaryDirectory()), "bench.db")
         return Setup(URL.create("sqlite", database=str(path)), **setup)
 
-    def relay(self):
-        return self.enter_context(Relay(self.db.host, self.db.port))
+    def relay(self, round_trip=0):
+        relay = self.enter_context(Relay(self.db.host, self.db.port))
+        relay.delay(round_trip)
+        return relay
 
     def describe(self):
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

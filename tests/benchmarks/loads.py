@@ -118,3 +118,36 @@ def async_waves(operation):
                 return {"rate": count / elapsed, "cpu": (time.process_time() - cpu_before) / count}
 
     return lambda *arguments: on_loop(load(*arguments))
+
+
+def thread_callers(task):
+    """Each caller repeats `task(engine)`, which checks out for itself."""
+
+    def load(engine, callers, seconds):
+        def repeat_task(_):
+            for count in itertools.count(1):
+                task(engine)
+                if time.perf_counter() - started >= seconds:
+                    return count
+
+        with ThreadPoolExecutor(callers) as executor:
+            started = time.perf_counter()
+            done = sum(executor.map(repeat_task, range(callers)))
+            return {"rate": done / (time.perf_counter() - started)}
+
+    return load
+
+
+def async_callers(task):
+    async def load(engine, callers, seconds):
+        async def repeat_task():
+            for count in itertools.count(1):
+                await task(engine)
+                if time.perf_counter() - started >= seconds:
+                    return count
+
+        started = time.perf_counter()
+        done = sum(await asyncio.gather(*(repeat_task() for _ in range(callers))))
+        return {"rate": done / (time.perf_counter() - started)}
+
+    return lambda *arguments: on_loop(load(*arguments))

@@ -15,6 +15,7 @@ from sqla_smartpool.cli.workloads import count_connects
 from tests.benchmarks.floors import CappedListPool, HandOffPool, ListPool
 
 SMART = "SmartPool"
+NO_PIPELINE = "SmartPool, no pipeline"
 HOST_LIMITED = "SmartPool, host limit"
 SAME = "QueuePool, same arguments"
 TUNED = "QueuePool, pool_size = cap"
@@ -126,6 +127,7 @@ def _arguments(name, setup, stack):
         return plain | {"poolclass": CappedListPool, "pool_size": setup.cap}
     return {
         SMART: smart,
+        NO_PIPELINE: smart | {"pool_pipeline": False},
         SAME: same,
         TUNED: tuned,
         UNCHECKED: tuned | {"pool_pre_ping": False},
