@@ -142,7 +142,7 @@ class SmartPool(PoolBase):
             ticket = lease.ticket
             assert ticket
             try:
-                if listeners.noted != (listeners.connect, listeners.class_connect):
+                if listeners.noted != [*listeners.connect, *listeners.class_connect]:
                     manager.listeners_changed()
                 with manager.lock:
                     slot = ledger.take(ticket, runtime)
@@ -161,9 +161,10 @@ class SmartPool(PoolBase):
                 if manager.deferred or ledger.needs_attention(now):
                     manager.reconcile()
 
-                if manager.engine.observers:
+                if manager.observers:
                     manager.engine.observe("wait", now - started)
                 if self.logger.isEnabledFor(DEBUG):
+                    ticket.echo = True
                     self.logger.debug("Connection %r checked out from pool", record.raw_connection)
                 if listeners.checkout or listeners.class_checkout:
                     self.dispatch.checkout(record.raw_connection, record, lease)
@@ -213,7 +214,7 @@ class SmartPool(PoolBase):
         try:
             try:
                 ticket.returning = True
-                if self.logger.isEnabledFor(DEBUG):
+                if ticket.echo:
                     self.logger.debug("Connection %r being returned to pool", record.raw_connection)
                 if record.dbapi_connection is not None:
                     manager.reset.on_return(lease, record, was_reset, collecting)
@@ -225,11 +226,12 @@ class SmartPool(PoolBase):
 
             now, activity = clock(), record.activity
             used, saved = activity.used, activity.round_trips_saved
-            if used or activity.effects or record.info:
+            if activity.session_was_reset:
                 manager.sessions.restore_info(record)
+            if used or activity.effects or activity.session_was_reset:
                 activity.clear()
             held = now - ticket.taken_at
-            if manager.engine.observers and not collecting:  # The collector may hold their locks.
+            if manager.observers and not collecting:  # The collector may hold their locks.
                 manager.engine.observe("hold", held)
             with manager.lock:
                 must_close = slot.holder is ticket and not ledger.give_back(

@@ -75,11 +75,14 @@ class Reason(enum.Enum):
 class Ticket(weakref.ref[Any]):
     """One checkout. It refers weakly to the caller's lease, and so reports one that is dropped."""
 
-    caller: object = None  # The thread or task, once it has been lent a connection.
-    taken_at = 0.0
-    site: tuple[str, int, str] | None = None  # Where it was made: file, line and function.
-    returning = False  # Its return has begun, so a second `close()` does nothing.
-    leak_reported = False
+    __slots__ = ("caller", "echo", "leak_reported", "returning", "site", "taken_at")
+    # Its lease sets these, since a constructor would slow every checkout.
+    caller: object  # The thread or task, once it has been lent a connection.
+    taken_at: float
+    site: tuple[str, int, str] | None  # Where it was made: file, line and function.
+    echo: bool  # Whether it is being logged.
+    returning: bool  # Its return has begun, so a second `close()` does nothing.
+    leak_reported: bool
 
 
 @dataclass(slots=True, eq=False)

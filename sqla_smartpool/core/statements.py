@@ -6,8 +6,8 @@ recognised is taken to be capable of anything. Every pattern here takes linear t
 
 from __future__ import annotations
 
-import functools
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sqla_smartpool.core import functions
@@ -21,7 +21,7 @@ UNKNOWN = 16
 UNPIPELINED = 32  # It is not one ordinary statement, so it must be sent by itself.
 ANYTHING = WRITES | CHANGES_SESSION | UNKNOWN
 
-_LONGEST_CACHED = 16_384
+_MOST_CACHED, _LONGEST_CACHED = 2000, 16_384
 _ORDINARY = {"select": 0, "with": 0, "values": 0, "table": 0}
 _ORDINARY |= dict.fromkeys(["insert", "update", "delete", "merge"], WRITES)
 # These last no longer than the transaction, whatever their effect on the data.
@@ -63,8 +63,20 @@ class Verdict(NamedTuple):
     change: str = ""  # What it is sure to leave in the session. It never holds a value.
 
 
-def judge(sql: str) -> Verdict:
-    return _judge_cached(sql) if len(sql) <= _LONGEST_CACHED else _judge(sql)
+class _Verdicts(dict[str, Verdict]):
+    """The short statements seen lately. Looking one up calls no Python code."""
+
+    def __missing__(self, sql: str) -> Verdict:
+        verdict = _judge(sql)
+        if len(sql) <= _LONGEST_CACHED:
+            if len(self) >= _MOST_CACHED:
+                self.clear()
+            self[sql] = verdict
+        return verdict
+
+
+_verdicts = _Verdicts()
+judge = _verdicts.__getitem__
 
 
 def _judge(sql: str) -> Verdict:
@@ -78,9 +90,6 @@ def _judge(sql: str) -> Verdict:
         for verdict in _judge_command(statement), _judge_calls(statement):
             effects, change = effects | verdict.effects, max(change, verdict.change)
     return Verdict(effects, change)
-
-
-_judge_cached = functools.lru_cache(maxsize=1000)(_judge)
 
 
 def _placeholder(match: re.Match[str]) -> str:
@@ -136,7 +145,7 @@ class Activity:
 
     def __init__(self) -> None:
         self.watched = False  # Whether its statements can be seen at all.
-        self.stale_plans = False  # A table has changed under the driver's prepared statements.
+        self.before_next_statement: Callable[[], None] | None = None  # Any thread may set it.
         self.log: list[str] | None = None  # While it is being set up: its statements and values.
         self.transaction_effects = 0  # A transaction can outlast a return.
         self.clear()
@@ -146,7 +155,7 @@ class Activity:
         self.exposed = False  # Whether the holder has had the driver's own connection.
         self.effects = 0
         self.change = self.committed_change = ""
-        self.refused_write = False
+        self.refused_write = self.session_was_reset = False
         self.round_trips_saved = 0
 
     def note(self, sql: object, values: object = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Awaitable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from sqlalchemy.util import await_only
@@ -17,6 +18,7 @@ from sqla_smartpool.sqla.compat import Arguments
 from sqla_smartpool.sqla.record import Record
 
 T = TypeVar("T")
+_switches = attrgetter(*compat.ASYNCPG_SWITCHES)
 
 
 class Asyncpg(Postgres):
@@ -50,8 +52,11 @@ class Asyncpg(Postgres):
     def in_transaction(self, connection: Any) -> bool:
         return bool(connection.driver_connection.is_in_transaction())
 
+    def fingerprint(self, connection: Any) -> object:
+        return _switches(connection), connection.driver_connection.is_in_transaction()
+
     def watch(self, record: Record) -> bool:
-        adapter, note = record.raw_connection, record.activity.note
+        adapter = record.raw_connection
         raw_methods = ["execute", "executemany", "prepare", "cursor"]
         raw_methods += ["fetch", "fetchval", "fetchrow", "fetchmany"]
         for target, methods in [
@@ -59,7 +64,7 @@ class Asyncpg(Postgres):
             (adapter.driver_connection, raw_methods),
         ]:
             if not is_watched(type(target)):
-                target.__class__ = watching(type(target), methods, lambda _, *what: note(*what))
+                target.__class__ = watching(type(target), methods, record.activity)
         return True
 
     def forget_notifications(self, connection: Any) -> None:

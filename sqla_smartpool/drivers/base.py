@@ -114,11 +114,19 @@ class Driver:
         """Whether a table changed under a prepared statement, as it has for other connections."""
         return False
 
+    def forget_plans(self, record: Record) -> None:
+        """Have it drop its prepared statements before its next. Another thread may be using it."""
+
     # The session
 
     def switches(self, connection: Any) -> tuple[Any, ...]:
-        """The driver's own state, such as autocommit. Asked at every return."""
+        """The driver's own state, such as autocommit."""
         return tuple([getattr(connection, name) for name in self.switch_names])
+
+    def fingerprint(self, connection: Any) -> object:
+        """Quick to take, as every return does. It differs if a switch does, or `is_watched`, or
+        if a transaction may have outlasted the rollback."""
+        return self.switches(connection)
 
     def restore_switches(self, connection: Any, saved: tuple[Any, ...]) -> None:
         for name, value in zip(self.switch_names, saved, strict=True):
@@ -126,8 +134,8 @@ class Driver:
                 setattr(connection, name, value)
 
     def watch(self, record: Record) -> bool:
-        """Have its statements noted in its activity from now on. False if they can't be."""
-        return False
+        """Have its statements noted in its activity from now on. False if some may be missed."""
+        return True  # Only a Postgres session is reset, so there is nothing to miss.
 
     def is_watched(self, connection: Any) -> bool:
         """Whether `watch` is still in effect. A holder can undo it."""

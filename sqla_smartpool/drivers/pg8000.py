@@ -34,11 +34,14 @@ class Pg8000(Postgres):
     def query(self, connection: Any, sql: str) -> Sequence[Sequence[Any]]:
         return connection.execute_simple(sql).rows or []
 
+    def fingerprint(self, connection: Any) -> object:
+        return connection.autocommit, connection._in_transaction
+
     def watch(self, record: Record) -> bool:
-        connection, note = record.raw_connection, record.activity.note
+        connection = record.raw_connection
         if not is_watched(type(connection)):
             methods = "execute_simple", "execute_unnamed", "prepare_statement"
-            connection.__class__ = watching(type(connection), methods, lambda _, *what: note(*what))
+            connection.__class__ = watching(type(connection), methods, record.activity)
         return hasattr(type(connection), "execute_unnamed")
 
     def forget_notifications(self, connection: Any) -> None:

@@ -167,14 +167,15 @@ class Pipeline:
         results: list[Any] = []
         while True:
             batch = yield from generators.fetch_many(pgconn)
-            if batch and batch[0].status == _SYNC:
+            status = batch[0].status if batch else None
+            if status == _SYNC:
                 if (count := count - 1) == 0:
                     pgconn.exit_pipeline_mode()
                     return results
                 results = []
                 continue
             results += batch
-            if not batch or pgconn.status or _is_farewell(batch[0]):
+            if not batch or (status == _FATAL_ERROR and (pgconn.status or _is_farewell(batch[0]))):
                 farewell = next((r for r in results if r.status == _FATAL_ERROR), None)
                 if farewell is None:
                     raise psycopg.OperationalError("the connection is lost")
@@ -340,6 +341,4 @@ class Pipeline:
 def _is_farewell(result: Any) -> bool:
     """Whether it is the error with which the server ends a connection."""
     severity = pq.DiagnosticField.SEVERITY_NONLOCALIZED
-    return bool(
-        result.status == _FATAL_ERROR and result.error_field(severity) in (b"FATAL", b"PANIC")
-    )
+    return result.error_field(severity) in (b"FATAL", b"PANIC")

@@ -14,6 +14,7 @@ from sqla_smartpool.drivers import messages
 from sqla_smartpool.drivers.base import Attempt, Driver, Params, address, listed
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
 from sqla_smartpool.sqla.compat import Arguments
+from sqla_smartpool.sqla.record import Record
 
 # libpq passes the server's words on as "SEVERITY:  message", once for each host that it tried.
 _SERVER_SAID = re.compile(r"(?:\A|(?<=\S): )[^\s:]+:  (\S.*)")
@@ -75,6 +76,9 @@ class Postgres(Driver):
             return None
         host = host or os.environ.get("PGHOST") or os.environ.get("PGHOSTADDR", "")
         return address(host, params.get("port") or os.environ.get("PGPORT", 5432))
+
+    def watch(self, record: Record) -> bool:
+        return False
 
     def in_transaction(self, connection: Any) -> bool:
         return self.needs_rollback(connection)

@@ -5,19 +5,28 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy.util import await_only
 
 from sqla_smartpool.drivers.base import Params
 from sqla_smartpool.drivers.postgres import Libpq
-from sqla_smartpool.drivers.watching import as_text, is_watched, watching
+from sqla_smartpool.drivers.watching import is_watched, watching
 from sqla_smartpool.runtime.threads import THREADS, clock
 from sqla_smartpool.sqla.record import Record
 
 if TYPE_CHECKING:
     from sqla_smartpool.drivers.pipeline import Pipeline
 
+_fingerprint = attrgetter(
+    "_autocommit",
+    "_isolation_level",
+    "_read_only",
+    "_deferrable",
+    "cursor_factory",
+    "server_cursor_factory",
+)
 _ACTIVE = 1  # A transaction status: a statement is running.
 _FATAL_ERROR = 7  # A result's status.
 _WAKE_EVERY = 0.1  # So that a signal handler gets to run during a wait.
@@ -41,11 +50,10 @@ class Psycopg(Libpq):
         return int(self.raw(connection).pgconn.socket)
 
     def still_has(self, connection: Any, fd: int) -> bool:
-        return not self.raw(connection).pgconn.status  # 0 is CONNECTION_OK.
+        return not connection.pgconn.status  # 0 is CONNECTION_OK.
 
     def needs_rollback(self, connection: Any) -> bool:
-        raw = self.raw(connection)
-        return bool(raw.pgconn.transaction_status or raw._tpc or raw._pipeline)
+        return bool(connection.pgconn.transaction_status or connection._tpc or connection._pipeline)
 
     def ping(self, dialect: Any, connection: Any) -> bool:
         """An empty query, which is quicker than the dialect's."""
@@ -93,9 +101,21 @@ class Psycopg(Libpq):
     def has_stale_plan(self, error: BaseException) -> bool:
         return self.sqlstate(error) == "0A000" and "CachedQuery" in str(error.diag.source_function)  # type: ignore[attr-defined]
 
+    def forget_plans(self, record: Record) -> None:
+        def forget() -> None:  # Its statements are then prepared again, under new names.
+            activity.before_next_statement = None
+            raw._prepared._names.clear()
+
+        if (connection := record.raw_connection) is not None:
+            raw, activity = self.raw(connection), record.activity
+            activity.before_next_statement = forget
+
     def switches(self, connection: Any) -> tuple[Any, ...]:
         raw = self.raw(connection)
         return raw.autocommit, raw.isolation_level, raw.read_only, raw.deferrable
+
+    def fingerprint(self, connection: Any) -> object:
+        return _fingerprint(connection)
 
     def make_pipeline(self, record: Record, *, overlaps: bool) -> Pipeline | None:
         from sqla_smartpool.drivers.pipeline import Pipeline, can_serve
@@ -108,18 +128,12 @@ class Psycopg(Libpq):
     def watch(self, record: Record) -> bool:
         raw, activity = self.raw(record.raw_connection), record.activity
 
-        def note(cursor: Any, query: Any, values: tuple[Any, ...]) -> None:
-            if activity.stale_plans:  # Forgotten, they are prepared again under new names.
-                activity.stale_plans = False
-                cursor.connection._prepared._names.clear()
-            activity.note(query if type(query) is str else as_text(query, cursor), values)
-
         # Every way to run a statement converts it, and a server-side cursor its DECLARE too.
         if not is_watched(base := raw.cursor_factory):
             mixins = record.pipeline.cursor_mixins(base) if record.pipeline else ()
-            raw.cursor_factory = watching(base, ["_convert_query"], note, *mixins)
+            raw.cursor_factory = watching(base, ["_convert_query"], activity, *mixins)
         if not is_watched(base := raw.server_cursor_factory):
-            raw.server_cursor_factory = watching(base, ["_convert_query"], note)
+            raw.server_cursor_factory = watching(base, ["_convert_query"], activity)
         return is_watched(type(raw.cursor())) and hasattr(raw.cursor_factory, "_convert_query")
 
     def is_watched(self, connection: Any) -> bool:
@@ -187,6 +201,15 @@ class AsyncPsycopg(Psycopg):
         from psycopg import waiting
 
         await_only(asyncio.wait_for(waiting.wait_conn_async(steps, _WAKE_EVERY), timeout))
+
+    def still_has(self, connection: Any, fd: int) -> bool:
+        return not connection.driver_connection.pgconn.status
+
+    def needs_rollback(self, connection: Any) -> bool:
+        return super().needs_rollback(connection.driver_connection)
+
+    def fingerprint(self, connection: Any) -> object:
+        return _fingerprint(connection.driver_connection)
 
     def restore_switches(self, connection: Any, saved: tuple[Any, ...]) -> None:
         for name, value in zip(self.switch_names, saved, strict=True):

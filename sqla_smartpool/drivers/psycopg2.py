@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from sqla_smartpool.drivers.postgres import Libpq
-from sqla_smartpool.drivers.watching import as_text, is_watched, watching
+from sqla_smartpool.drivers.watching import is_watched, watching
 from sqla_smartpool.sqla.record import Record
+
+_SWITCHES = ("autocommit", "isolation_level", "readonly", "deferrable")
+_fingerprint = attrgetter(*_SWITCHES, "encoding", "cursor_factory")
 
 
 class Psycopg2(Libpq):
     package = "psycopg2"
-    switch_names = ("autocommit", "isolation_level", "readonly", "deferrable")
+    switch_names = _SWITCHES
 
     def fileno(self, connection: Any) -> int:
         return int(connection.fileno())
@@ -50,22 +54,19 @@ class Psycopg2(Libpq):
     def switches(self, connection: Any) -> tuple[Any, ...]:
         return *super().switches(connection), connection.encoding
 
+    def fingerprint(self, connection: Any) -> object:
+        return _fingerprint(connection), connection.get_transaction_status()
+
     def restore_switches(self, connection: Any, saved: tuple[Any, ...]) -> None:
         super().restore_switches(connection, saved[:-1])
         connection.set_client_encoding(saved[-1])  # It sends nothing if that is unchanged.
 
     def watch(self, record: Record) -> bool:
-        connection, activity = record.raw_connection, record.activity
-
-        def note(cursor: Any, query: Any, values: tuple[Any, ...]) -> None:
-            activity.note(query if type(query) is str else as_text(query, cursor), values)
-            if cursor.withhold:
-                activity.note("DECLARE c CURSOR WITH HOLD FOR SELECT")
-
+        connection = record.raw_connection
         # A connection class may have a kind of cursor of its own, so ask for one to see.
         if not is_watched(base := type(connection.cursor())):
             methods = "execute", "executemany", "callproc", "copy_expert", "copy_from"
-            connection.cursor_factory = watching(base, methods, note)
+            connection.cursor_factory = watching(base, methods, record.activity)
         return is_watched(type(connection.cursor()))
 
     def is_watched(self, connection: Any) -> bool:

@@ -5,17 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Any
 
-Note = Callable[
-    [Any, Any, tuple[Any, ...]], None
-]  # Takes the object, the statement and its values.
+from sqla_smartpool.core.statements import Activity, judge
 
 
-def watching(base: Any, methods: Iterable[str], note: Note, *mixins: type) -> Any:
-    """A subclass of `base` that calls `note` before each of these methods."""
+def watching(base: Any, methods: Iterable[str], activity: Activity, *mixins: type) -> Any:
+    """A subclass of `base` that notes the statement passed to each of these methods."""
 
     def watched(method: Callable[..., Any]) -> Callable[..., Any]:
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-            note(self, args[0] if args else kwargs.get("query"), args[1:])
+            sql = args[0] if args else kwargs.get("query")
+            activity.used = True
+            if type(sql) is not str:
+                activity.note(_as_text(sql, self), args[1:])
+            elif judge(sql).effects:
+                activity.note(sql, args[1:])
+            if activity.before_next_statement:
+                activity.before_next_statement()
             return method(self, *args, **kwargs)
 
         return call
@@ -31,7 +36,7 @@ def is_watched(kind: object) -> bool:
     return getattr(kind, "is_watched", False) is True
 
 
-def as_text(statement: Any, cursor: Any) -> object:
+def _as_text(statement: Any, cursor: Any) -> object:
     """Both psycopgs also take bytes, and objects that compose a statement."""
     if isinstance(statement, bytes):
         return statement.decode("latin-1")

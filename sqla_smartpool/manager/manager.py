@@ -47,7 +47,7 @@ class PoolManager:
         self._process = process = this_process()
         self.pid = process.pid
         self.pool, self.driver, self.engine = pool, driver, engine
-        self.logger = pool.logger
+        self.logger, self.observers = pool.logger, engine.observers
         self.dialect = compat.dialect_of(pool)
         self.driver_error: Any = getattr(getattr(self.dialect, "dbapi", None), "Error", ())
         self.is_async: bool = self.dialect.is_async
@@ -70,6 +70,7 @@ class PoolManager:
         self.connector = Connector(self, options)
         self.health = HealthCheck(self, options)
         self.reset = Reset(self, options)
+        self.roll_back = self.reset.roll_back  # For leases.
         self.jobs = Jobs(self)
 
         self._timer = None
@@ -177,11 +178,14 @@ class PoolManager:
 
     def with_deadline(self, record: Record, work: Callable[..., T], *args: Any) -> T:
         """For I/O on a held connection that takes a live server no time."""
+        # Upkeep runs every tick while a slot is held, so the timer needn't be told.
         try:
-            self.set_deadline(record.slot, Deadline(clock() + self._io_timeout))
+            with self.lock:
+                self.ledger.set_deadline(record.slot, Deadline(clock() + self._io_timeout))
             return work(*args)
         finally:
-            self.set_deadline(record.slot, None)
+            with self.lock:
+                self.ledger.set_deadline(record.slot, None)
 
     def reclaim(self, holder: Ticket | Job, *, repair: bool = True) -> None:
         """Take back whatever a checkout or a job had when it was cut short.
@@ -262,17 +266,14 @@ class PoolManager:
         if not self.is_async:
             self.connector.close_connection(record)
 
-    def roll_back(self, record: Record, connection: Any) -> None:
-        self.reset.roll_back(record, connection)
-
     def on_statement_error(self, record: Record, error: BaseException) -> BaseException | None:
         """Returns the error that the holder should get instead, if any."""
         if self.driver.is_refused_write(error):
             record.activity.refused_write = True
         elif self.driver.has_stale_plan(error):
             for slot in self.locked(self.ledger.slots.copy):
-                if other := slot.record:
-                    other.activity.stale_plans = True
+                if slot.record:
+                    self.driver.forget_plans(slot.record)
         return self.driver.explain(error, record.driver_notes)
 
     # Calls from the timer, event loops and fork hooks

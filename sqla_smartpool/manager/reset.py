@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from sqla_smartpool.core.slot import Reason
-from sqla_smartpool.core.statements import LOCKS_SESSION
+from sqla_smartpool.core.statements import CHANGES_SESSION, LOCKS_SESSION
+from sqla_smartpool.manager.session import autocommits
 from sqla_smartpool.options import Options
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted, was_sent_from_outside
 from sqla_smartpool.runtime.threads import clock
@@ -16,43 +17,46 @@ from sqla_smartpool.sqla.record import Record
 if TYPE_CHECKING:
     from sqla_smartpool.manager.manager import PoolManager
 
+_LASTING = CHANGES_SESSION | LOCKS_SESSION
+
 
 class Reset:
     def __init__(self, manager: PoolManager, options: Options) -> None:
         self._manager, self._listeners = manager, manager.listeners
         self._ledger, self._driver, self._dialect = manager.ledger, manager.driver, manager.dialect
         self._sessions = manager.sessions
+        self._stock_rollback = compat.stock_rollback(manager.dialect)
+        self._fingerprint = manager.driver.fingerprint
         self._style = options.pool_reset_on_return
 
     def on_return(self, lease: Lease, record: Record, was_reset: bool, collecting: bool) -> None:
         """A connection that fails here is closed. Only a listener's or the caller's error shows."""
-        manager, activity, in_listener = self._manager, record.activity, True
+        manager, listeners, activity = self._manager, self._listeners, record.activity
         usable = not (collecting and manager.is_async)  # The collector can't await.
+        in_listener = has_listeners = bool(listeners.reset or listeners.class_reset)
         try:
-            if has_listeners := bool(self._listeners.reset or self._listeners.class_reset):
+            if has_listeners:
                 holders_effects = activity.effects  # What a listener sets is meant to stay.
                 record.announce_reset(was_reset, usable=usable)
                 activity.effects = holders_effects | activity.effects & LOCKS_SESSION
-            in_listener = False
+                in_listener = False
             if not usable:
                 record.forget_settings()
                 manager.locked(self._ledger.lose, record.slot, Reason.DROPPED)
                 return
             if self._style == "commit":
                 self._dialect.do_commit(lease)
-            elif self._style and not was_reset and not self._has_nothing_to_roll_back(record):
+            elif self._style and not was_reset and self._needs_rollback(record):
                 self._dialect.do_rollback(lease)
             if had_settings := bool(record.finalize_callback):
                 record.undo_settings()
-            listeners = self._listeners
-            if (
-                activity.used
-                or activity.effects
-                or listeners.checkout
-                or listeners.class_checkout
+            touched = activity.used or listeners.checkout or listeners.class_checkout
+            if (baseline := record.baseline) and (
+                activity.effects & _LASTING
                 or self._sessions.always
+                or (touched and self._fingerprint(record.raw_connection) != baseline.fingerprint)
             ):
-                self._sessions.restore(record, had_settings, has_listeners)
+                self._sessions.restore(record, baseline, had_settings, has_listeners)
             if activity.refused_write:
                 self._leave_if_demoted(record)
         except BaseException as error:
@@ -64,13 +68,12 @@ class Reset:
                 raise
             manager.logger.error("Exception during reset or similar", exc_info=True)
 
-    def _has_nothing_to_roll_back(self, record: Record) -> bool:
-        """Only where no code of the user's would miss the call."""
-        return (
-            record.is_stock
-            and (record.owes_reply or not self._driver.needs_rollback(record.raw_connection))
-            and compat.has_stock_rollback(self._dialect)
-        )
+    def _needs_rollback(self, record: Record) -> bool:
+        """False only where it would do nothing, and no code of the user's would miss the call."""
+        if not record.is_stock or self._dialect.do_rollback != self._stock_rollback:
+            return True
+        owes_reply = record.pipeline and record.pipeline.owes_reply
+        return not owes_reply and self._driver.needs_rollback(record.raw_connection)
 
     def roll_back(self, record: Record, connection: Any) -> None:
         """Every rollback comes here, the holder's own included, to get a deadline."""
@@ -79,8 +82,8 @@ class Reset:
             connection.rollback()
         elif not (pipeline and socket and pipeline.roll_back_later(socket.poll)):
             self._manager.with_deadline(record, connection.rollback)
-        if record.activity.transaction_effects:
-            record.activity.end_transaction(committed=self._sessions.autocommits(record))
+        if (activity := record.activity).transaction_effects:
+            activity.end_transaction(committed=bool(activity.change) and autocommits(record))
 
     def _leave_if_demoted(self, record: Record) -> None:
         """The holder was refused a write. Only the server can say if that was its own doing."""

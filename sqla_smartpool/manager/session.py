@@ -31,8 +31,8 @@ class Baseline:
 
     switches: tuple[Any, ...]
     info: dict[Any, Any]
+    fingerprint: object = None  # The driver's, as of the last return that left nothing to undo.
     session: Session | None = None  # None where the server's side can't be put back.
-    info_is_stale: bool = False  # The session has been reset, and `info` not yet.
 
 
 class Sessions:
@@ -106,14 +106,13 @@ class Sessions:
 
     # A returned connection
 
-    def autocommits(self, record: Record) -> bool:
-        return getattr(record.raw_connection, "autocommit", None) is True
-
-    def restore(self, record: Record, had_settings: bool, had_listeners: bool) -> None:
+    def restore(
+        self, record: Record, baseline: Baseline, had_settings: bool, had_listeners: bool
+    ) -> None:
         """`had_settings`: SQLAlchemy has set and undone some. `had_listeners`: for `reset`."""
-        activity, baseline, connection = record.activity, record.baseline, record.raw_connection
+        activity, connection = record.activity, record.raw_connection
         slot, driver = record.slot, self._driver
-        if baseline is None or record.dbapi_connection is None:
+        if record.dbapi_connection is None:
             return
         if activity.watched and not driver.is_watched(connection):
             activity.note(None)
@@ -129,18 +128,20 @@ class Sessions:
         # A BEGIN in autocommit outlasts the driver's rollback. A listener's transaction may stay.
         unended = self._resets and not record.owes_reply and driver.in_transaction(connection)
         if not (changed or switched or asks or (unended and not had_listeners)):
+            if not unended:  # What differed doesn't matter, so the next return needn't look.
+                baseline.fingerprint = driver.fingerprint(connection)
             return
         if slot.expires_at <= clock() and not (asks and self._manager.ledger.could_pin(slot)):
             return
 
-        if activity.change and (activity.exposed or self.autocommits(record)):
+        if activity.change and (activity.exposed or autocommits(record)):
             activity.end_transaction(committed=True)
         change = activity.committed_change if changed else ""
         if switched and activity.exposed:
             change = change or "autocommit or another switch of the driver's"
         self._manager.with_deadline(record, self._undo, record, baseline, changed, switched, asks)
         if changed or (switched and (activity.exposed or not had_settings)):
-            self._count(baseline, change)
+            self._count(record, change)
 
     def _undo(
         self, record: Record, baseline: Baseline, changed: bool, switched: bool, asks: bool
@@ -180,9 +181,9 @@ class Sessions:
             self._manager.retire(record.slot, Reason.RESET_FAILED)
         return session.reset_statements(objects)
 
-    def _count(self, baseline: Baseline, change: str) -> None:
+    def _count(self, record: Record, change: str) -> None:
         manager = self._manager
-        baseline.info_is_stale = True
+        record.activity.session_was_reset = True
         manager.locked(manager.ledger.count_reset)
         if change and self._warns and not manager.engine.warned_of_reset:
             manager.engine.warned_of_reset = True
@@ -190,7 +191,10 @@ class Sessions:
 
     def restore_info(self, record: Record) -> None:
         """A program may have noted in `info` what it set. The `checkin` listeners see it first."""
-        if record.baseline and record.baseline.info_is_stale:
-            record.baseline.info_is_stale = False
+        if record.baseline:
             record.info.clear()
             record.info.update(record.baseline.info)
+
+
+def autocommits(record: Record) -> bool:
+    return getattr(record.raw_connection, "autocommit", None) is True

@@ -36,8 +36,9 @@ def is_sqlalchemys(function: object) -> bool:
     return str(getattr(function, "__module__", "")).startswith("sqlalchemy.")
 
 
-def has_stock_rollback(dialect: Any) -> bool:
-    return getattr(dialect.do_rollback, "__func__", None) is DefaultDialect.do_rollback
+def stock_rollback(dialect: Any) -> object:
+    """What the dialect's `do_rollback` equals, unless someone has overridden or patched it."""
+    return DefaultDialect.do_rollback.__get__(dialect)
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,7 @@ class Listeners:
         self.note_connect_listeners()
 
     def note_connect_listeners(self) -> None:
-        self.noted = self.connect.copy(), self.class_connect.copy()
+        self.noted = [*self.connect, *self.class_connect]
 
     def users_at_connect(self) -> list[Callable[..., Any]]:
         """The `connect` and `first_connect` listeners that are not SQLAlchemy's own."""

@@ -59,7 +59,10 @@ class Lease(_ConnectionFairy):
         self._connection_record = None
         self._raw: Any = None
         self.record: Record | None = None
-        self.ticket: Ticket | None = Ticket(self, pool._on_dropped)
+        ticket = Ticket(self, pool._on_dropped)
+        ticket.caller = ticket.site = None
+        ticket.echo = ticket.returning = ticket.leak_reported = False
+        self.ticket: Ticket | None = ticket
 
     def attach(self, record: Record) -> None:
         self.record = self._connection_record = record
@@ -119,17 +122,19 @@ class Lease(_ConnectionFairy):
         return self._raw is not None
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
-        cursor = self._usable().cursor(*args, **kwargs)
+        cursor = (self._raw if self.is_current() else self._usable()).cursor(*args, **kwargs)
         if self.record:
             activity = self.record.activity
             activity.used = True
-            if not activity.watched or "cursor_factory" in kwargs or args[1:]:
+            if not activity.watched:
                 activity.note(None)
+            elif args or kwargs:  # They may choose another class of cursor, or one that is held.
+                self._expose()
         return cursor
 
     def commit(self) -> None:
         self._usable().commit()
-        if self.record:
+        if self.record and self.record.activity.transaction_effects:
             self.record.activity.end_transaction(committed=True)
 
     def rollback(self) -> None:

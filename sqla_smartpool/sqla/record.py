@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import socket
 import time
+from collections.abc import Callable
 from os import getpid
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
@@ -31,10 +32,12 @@ class Owner(Protocol):
 
     pid: int
 
+    @property
+    def roll_back(self) -> Callable[[Record, Any], None]: ...
+
     def retire(self, slot: Slot, reason: Reason) -> None: ...
     def close_connection(self, record: Record) -> None: ...
     def on_statement_error(self, record: Record, error: BaseException) -> BaseException | None: ...
-    def roll_back(self, record: Record, connection: Any) -> None: ...
 
 
 class Inherited:
@@ -59,6 +62,21 @@ class Record(_ConnectionRecord):
 
     Only whoever has its slot writes to it, so it needs no lock.
     """
+
+    __slots__ = (
+        "activity",
+        "baseline",
+        "driver_notes",
+        "dup",
+        "invalidated",
+        "is_stock",
+        "owner",
+        "pipeline",
+        "pool",
+        "raw_connection",
+        "slot",
+        "socket",
+    )
 
     def __init__(self, pool: Pool, owner: Owner) -> None:
         super().__init__(pool, connect=False)

@@ -24,7 +24,9 @@ def make_ledger(**options):
 
 
 def new_ticket():
-    return Ticket(HOME, lambda _: None)  # With no callback, Python would reuse one reference.
+    ticket = Ticket(HOME)
+    ticket.caller = ticket.site = None
+    return ticket
 
 
 def new_waiter(now=0, runtime=HOME, deadline=NEVER, connects_itself=False):

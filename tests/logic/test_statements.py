@@ -97,9 +97,8 @@ def test_only_one_ordinary_statement_can_be_pipelined(sql):
 
 
 def test_the_cache_is_bounded_in_number_and_length():
-    for number in range(1100):
+    for number in range(2100):
         judge(f"SELECT {number}")
-    before = statements._judge_cached.cache_info()
-    judge("SELECT 1" + " " * 20_000)
+    judge(long := "SELECT 1" + " " * 20_000)
 
-    assert before.currsize == 1000 and statements._judge_cached.cache_info() == before
+    assert len(statements._verdicts) <= 2000 and long not in statements._verdicts
