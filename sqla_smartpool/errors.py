@@ -8,7 +8,7 @@ class PoolTimeoutError(exc.TimeoutError):
 
     def __init__(self, message: str, phase: str = "queue") -> None:
         super().__init__(message)
-        self.phase = phase  # "queue", "ping", "connect" or "host limit"
+        self.phase = phase  # "queue", "ping", "connect", "host limit" or "deadlock"
 
 
 class PoolClosedError(exc.InvalidRequestError):

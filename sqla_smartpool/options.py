@@ -14,6 +14,7 @@ from sqlalchemy.util import asbool
 Ping = Callable[[Any], Any]
 NEVER = math.inf
 JOB_LIMIT = 1.0  # How long a job may wait for a worker, and how long a close may take.
+SURVEY_AFTER = 3.0  # A connection that is idle for this long asks how full the server is.
 _LONGEST_TIME = 1e9
 
 
@@ -51,6 +52,10 @@ def _overflow(value: Any) -> int:
 
 def _seconds(value: Any) -> float:
     return _number(value, 0)
+
+
+def _keepalive_seconds(value: Any) -> float:
+    return _number(value, 2)  # TCP's keepalive counts whole seconds, and needs two steps.
 
 
 def _positive_seconds(value: Any) -> float:
@@ -138,6 +143,9 @@ class Options:
     pool_ping_timeout: float = _option(5, _positive_seconds, "seconds, 0.001 or more")
     pool_ping: Ping | None = _option(None, _or_none(_function), "a callable")
     pool_keepalive: float = _option(NEVER, *_PERIOD)
+    pool_network_timeout: float = _option(
+        30, _or_never(_keepalive_seconds), "seconds, 2 or more, or None"
+    )
     pool_connect_retry: float = _option(10, _seconds, "seconds, 0 or more")
     pool_max_waiting: float = _option(NEVER, _or_never(_whole(0)), f"{_COUNT}, or None")
     pool_leak_threshold: float = _option(NEVER, *_PERIOD)
@@ -185,6 +193,8 @@ class Options:
             self.pool_overflow_linger,
             self.pool_keepalive,
             self.pool_leak_threshold,
+            self.pool_network_timeout / 6,
+            SURVEY_AFTER,
         )
         return max(0.005, min(period for period in periods if period))
 

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from contextvars import copy_context
 from logging import DEBUG
 from os import getpid
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import event, exc, util
-from sqlalchemy.engine import Dialect, ExceptionContext
+from sqlalchemy.engine import Dialect, Engine, ExceptionContext
 from sqlalchemy.pool import PoolProxiedConnection
 
 from sqla_smartpool.core.slot import CLOSING, GONE, LOST, Slot, Ticket, Waiter
 from sqla_smartpool.drivers import driver_for
 from sqla_smartpool.errors import PoolTimeoutError
-from sqla_smartpool.manager import diagnosis, lifecycle
+from sqla_smartpool.manager import deadlock, diagnosis, lifecycle
 from sqla_smartpool.manager.engine_state import EngineState, Observer
 from sqla_smartpool.manager.health import GRACE, STALL, Step
 from sqla_smartpool.manager.manager import PoolManager
@@ -31,7 +31,24 @@ from sqla_smartpool.sqla.lease import Lease, PoolBase
 from sqla_smartpool.sqla.record import Record
 from sqla_smartpool.stats import PoolStats
 
-_UNSET: Any = object()
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+
+class _Default:
+    """Stands for an option that was not given, and shows its default in `help`."""
+
+    def __init__(self, name: str) -> None:
+        self._value = getattr(Options(), name)
+
+    def __repr__(self) -> str:
+        return repr(None if self._value == NEVER else self._value)
+
+
+def _default(name: str) -> Any:
+    return _Default(name)
+
+
 _DROPPED = (
     "The garbage collector is trying to clean up non-checked-in connection of an async engine. "
     "It was dropped without close(), and is terminated. Close it, or use `async with`."
@@ -39,7 +56,11 @@ _DROPPED = (
 
 
 class SmartPool(PoolBase):
-    """A connection pool for threads and asyncio: ``create_engine(url, poolclass=SmartPool)``."""
+    """A connection pool for threads and asyncio: ``create_engine(url, poolclass=SmartPool)``.
+
+    It takes QueuePool's arguments. It serves waiters in order, checks connections without a round
+    trip, gives each holder a clean session, and starts afresh after a fork.
+    """
 
     _is_finalizing = staticmethod(sys.is_finalizing)  # Late in an exit, globals are gone.
 
@@ -47,31 +68,38 @@ class SmartPool(PoolBase):
     def __init__(
         self,
         creator: Callable[..., Any],
-        pool_size: int | str = _UNSET,
-        max_overflow: int | str = _UNSET,
-        timeout: float | str | None = _UNSET,
-        use_lifo: bool | str = _UNSET,
-        pool_min_idle: int | str = _UNSET,
-        pool_idle_timeout: float | str | None = _UNSET,
-        pool_overflow_linger: float | str | None = _UNSET,
-        pool_ping_after: float | str = _UNSET,
-        pool_ping_timeout: float | str = _UNSET,
-        pool_ping: Callable[[Any], Any] | None = _UNSET,
-        pool_keepalive: float | str | None = _UNSET,
-        pool_connect_retry: float | str = _UNSET,
-        pool_max_waiting: int | str | None = _UNSET,
-        pool_leak_threshold: float | str | None = _UNSET,
-        pool_background: bool | str = _UNSET,
-        pool_host_limit: int | str | None = _UNSET,
-        pool_host_group: str | None = _UNSET,
-        pool_host_dir: Any = _UNSET,
-        pool_reset_session: bool | str | None = _UNSET,
-        pool_pipeline: bool | str = _UNSET,
+        pool_size: int | str = _default("pool_size"),
+        max_overflow: int | str = _default("max_overflow"),
+        timeout: float | str | None = _default("pool_timeout"),
+        use_lifo: bool | str = _default("pool_use_lifo"),
+        pool_min_idle: int | str = _default("pool_min_idle"),
+        pool_idle_timeout: float | str | None = _default("pool_idle_timeout"),
+        pool_overflow_linger: float | str | None = _default("pool_overflow_linger"),
+        pool_ping_after: float | str = _default("pool_ping_after"),
+        pool_ping_timeout: float | str = _default("pool_ping_timeout"),
+        pool_ping: Callable[[Any], Any] | None = _default("pool_ping"),
+        pool_keepalive: float | str | None = _default("pool_keepalive"),
+        pool_connect_retry: float | str = _default("pool_connect_retry"),
+        pool_max_waiting: int | str | None = _default("pool_max_waiting"),
+        pool_leak_threshold: float | str | None = _default("pool_leak_threshold"),
+        pool_background: bool | str = _default("pool_background"),
+        pool_host_limit: int | str | None = _default("pool_host_limit"),
+        pool_host_group: str | None = _default("pool_host_group"),
+        pool_host_dir: Any = _default("pool_host_dir"),
+        pool_reset_session: bool | str | None = _default("pool_reset_session"),
+        pool_pipeline: bool | str = _default("pool_pipeline"),
+        pool_network_timeout: float | str | None = _default("pool_network_timeout"),
         **kw: Any,
     ) -> None:
+        """Opens nothing. Times are seconds, and any value may be a string.
+
+        ``kw`` takes ``recycle`` (1800), ``pre_ping`` (None: check the socket, and ping if in
+        doubt), ``reset_on_return`` ("rollback"), ``echo``, ``logging_name`` and ``events``.
+        docs/options.md explains every option. A bad one raises ``ArgumentError``.
+        """
         named = {name: value for name, value in locals().items() if name in _NAMED_OPTIONS}
         base = {name: kw.pop(name) for name in compat.BASE_ARGUMENTS if name in kw}
-        self._given = parse({k: v for k, v in (named | kw).items() if v is not _UNSET})
+        self._given = parse({k: v for k, v in (named | kw).items() if not isinstance(v, _Default)})
         options = Options(**self._given)
         self._engine_state = EngineState()
         self._manager: PoolManager | None = None
@@ -91,6 +119,14 @@ class SmartPool(PoolBase):
 
             address = driver_for(dialect).address
             self._join_host_group = prepare(options, compat.Factory(self).params, address)
+
+    @classmethod
+    def of(cls, engine: Engine | AsyncEngine) -> SmartPool:
+        """The engine's current pool. ``engine.dispose()`` replaces it, so don't keep it."""
+        pool = getattr(engine, "pool", None)
+        if not isinstance(pool, cls):
+            raise exc.ArgumentError(f"This needs an engine made with poolclass={cls.__name__}")
+        return pool
 
     def _current_manager(self) -> PoolManager:
         """This process's side of the pool, made on first use. It opens and starts nothing."""
@@ -153,10 +189,11 @@ class SmartPool(PoolBase):
                     slot, now = record.slot, clock()
 
                 ticket.caller, ticket.taken_at = caller_runtime.caller(), now
+                deadlock.latest_checkout.set(now)
                 lease.attach(record)
                 with manager.lock:
                     crowded = ledger.lend(slot, now - started, health.enabled)
-                if crowded:
+                if crowded or (now > started and manager.host):
                     ticket.site = diagnosis.call_site(manager.is_async)
                 if manager.deferred or ledger.needs_attention(now):
                     manager.reconcile()
@@ -280,6 +317,7 @@ class SmartPool(PoolBase):
         lifecycle.warm(self._current_manager(), timeout)
 
     async def awarm(self, timeout: float | None = None) -> None:
+        """``warm`` for asyncio."""
         await lifecycle.from_loop(self._current_manager(), self.warm, timeout)
 
     def close(self, timeout: float | None = None) -> bool:
@@ -291,6 +329,7 @@ class SmartPool(PoolBase):
         return lifecycle.close(self._current_manager(), timeout)
 
     async def aclose(self, timeout: float | None = None) -> bool:
+        """``close`` for asyncio."""
         return await lifecycle.from_loop(self._current_manager(), self.close, timeout)
 
     def dispose(self) -> None:
@@ -321,6 +360,7 @@ class SmartPool(PoolBase):
         self._given |= changes
 
     def stats(self) -> PoolStats:
+        """What the pool holds now, and the engine's totals in this process."""
         manager = self._current_manager()
         return manager.read(manager.ledger.snapshot)
 
@@ -329,16 +369,20 @@ class SmartPool(PoolBase):
         self._engine_state.observers.append(observer)
 
     def size(self) -> int:
+        """``pool_size``."""
         return self._current_manager().ledger.options.pool_size
 
     def timeout(self) -> float | None:
+        """``pool_timeout``."""
         seconds = self._current_manager().ledger.options.pool_timeout
         return None if seconds == NEVER else seconds
 
     def checkedin(self) -> int:
+        """How many open connections are idle."""
         return self.stats().idle
 
     def checkedout(self) -> int:
+        """How many connections are in use."""
         return self.stats().in_use
 
     def overflow(self) -> int:
@@ -348,6 +392,7 @@ class SmartPool(PoolBase):
         return size and manager.read(lambda: len(ledger.slots) - ledger.count(CLOSING)) - size
 
     def status(self) -> str:
+        """The pool at this moment, in one line."""
         manager = self._current_manager()
         return f"SmartPool: {manager.read(lambda: diagnosis.status(manager.ledger))}"
 
@@ -367,11 +412,18 @@ def _find_good_connection(
     again: bool,
 ) -> Record:
     """The slow way to check out: queue, ping and replace, all under one deadline."""
-    ledger, health, signal = manager.ledger, manager.health, manager.caller_runtime().signal()
+    ledger, health, caller_runtime = manager.ledger, manager.health, manager.caller_runtime()
+    signal = caller_runtime.signal()
     timeout = ledger.options.pool_timeout or ledger.options.io_timeout
-    deadline, connects_itself = started + timeout, manager.connector.needs_caller()
     waiter = Waiter(
-        ticket, runtime, signal.wake, copy_context(), started, deadline, connects_itself
+        ticket,
+        runtime,
+        signal.wake,
+        copy_context(),
+        since=started,
+        deadline=started + timeout,
+        connects_itself=manager.connector.needs_caller(),
+        caller=caller_runtime.caller(),
     )
     try:
         if slot is None:
@@ -399,7 +451,7 @@ def _find_good_connection(
             else:
                 record.close()
             if step is Step.PING and slot.health is LOST and clock() >= waiter.deadline:
-                raise manager.locked(manager.timeout_error, _caller(manager), "ping")
+                raise manager.locked(manager.timeout_error, waiter.caller, "ping")
             slot = _wait(manager, waiter, signal, _join_queue(manager, waiter, slot, again=True))
     except BaseException:
         manager.locked(ledger.forget, waiter)
@@ -416,7 +468,7 @@ def _join_queue(manager: PoolManager, waiter: Waiter, bad: Slot | None, again: b
         if again or ledger.closed or ledger.has_room_in_queue():
             ledger.enqueue(waiter, again=again)
         else:
-            ledger.fail(waiter, manager.timeout_error(_caller(manager), "full"))
+            ledger.fail(waiter, manager.timeout_error(waiter.caller, "full"))
         return ledger.in_use < ledger.cap or len(ledger.slots) > ledger.in_use
 
     return manager.locked(join)
@@ -429,17 +481,20 @@ def _wait(
 
     Whoever frees a slot hands it over and wakes this caller, so there is nothing to race for.
     The caller also wakes to run the user's part of a connect, to run the planner when the queue's
-    alarm is due, and at its deadline. A spare wake-up does no harm: it plans and sleeps again.
+    alarm is due, to look for a deadlock, and at its deadline. A needless wake-up does no harm: the
+    caller plans, and sleeps again.
     """
-    ledger = manager.ledger
+    ledger, look_at = manager.ledger, waiter.since + deadlock.PATIENCE
     while True:
         if must_plan or manager.deferred:
             manager.reconcile()
         must_plan = True
-        _sleep(manager, waiter, signal)
+        _sleep(manager, waiter, signal, look_at)
         if waiter.job:
             manager.jobs.open(waiter.job)
             manager.reconcile()
+        elif waiter.slot is None and clock() >= look_at:
+            look_at = deadlock.look(manager, waiter)
         if waiter.slot:
             return waiter.slot
         if waiter.error:
@@ -448,14 +503,16 @@ def _wait(
             ledger.clear_alarm(waiter)
             if clock() >= waiter.deadline and waiter in ledger.waiters:
                 ledger.leave_queue(waiter)
-                raise manager.timeout_error(_caller(manager))
+                raise manager.timeout_error(waiter.caller)
 
 
-def _sleep(manager: PoolManager, waiter: Waiter, signal: ThreadSignal | LoopSignal) -> None:
+def _sleep(
+    manager: PoolManager, waiter: Waiter, signal: ThreadSignal | LoopSignal, until: float
+) -> None:
     """Until the waiter is given something, or a time comes at which it has work to do."""
     while not (waiter.slot or waiter.job or waiter.error):
         upkeep_at = NEVER if manager.has_workers else manager.ledger.wake_at
-        now, wake_at = clock(), min(waiter.alarm, waiter.deadline, upkeep_at)
+        now, wake_at = clock(), min(waiter.alarm, waiter.deadline, upkeep_at, until)
         if wake_at <= now:
             return
         if not waiter.connects:
@@ -467,10 +524,6 @@ def _sleep(manager: PoolManager, waiter: Waiter, signal: ThreadSignal | LoopSign
         signal.wait(seconds)
         if (late := clock() - now - seconds) > STALL:
             waiter.deadline += late
-
-
-def _caller(manager: PoolManager) -> object:
-    return manager.caller_runtime().caller()
 
 
 def _close_returned(manager: PoolManager, record: Record, ticket: Ticket, *, wait: bool) -> None:

@@ -9,6 +9,7 @@ from sqla_smartpool.options import NEVER
 
 _FIRST_DELAY = 0.025
 _SPARE_PAUSE = 10.0
+_LOGIN_DELAYS = (1, 5, 20, 60)  # Few, since a server may lock an account after a few.
 _jitter = random.SystemRandom()  # Forked workers must not retry in step.
 
 
@@ -28,6 +29,9 @@ class Backoff:
         self._down_since = NEVER
         self._delay = _FIRST_DELAY
         self._last_failure = NEVER, 0
+        self._refused_logins = 0
+        self.login_at = -NEVER  # Until then, callers wait for a working connection instead.
+        self.full_until = -NEVER  # Until then, idle connections leave their places to others.
         self.failure: Failure | None = None  # While set, only one connect runs at a time.
         self.worth_waiting = False  # Whether callers should wait for another try.
         self.retry_at = -NEVER
@@ -40,7 +44,12 @@ class Backoff:
             self.end()
         self._last_failure = now, returns
         busy = failure in (Failure.FULL, Failure.STARTING)
-        self.failure = failure if busy or failure is Failure.DOWN else None
+        self.failure = None if failure is Failure.FATAL else failure
+        if failure is Failure.FULL:
+            self.full_until = now + _SPARE_PAUSE
+        elif failure is Failure.LOGIN:
+            self.login_at = now + _LOGIN_DELAYS[min(self._refused_logins, len(_LOGIN_DELAYS) - 1)]
+            self._refused_logins += 1
         if failure is Failure.DOWN:
             self._down_since = min(self._down_since, now)
             self.worth_waiting = now < self._down_since + self._ride_out
@@ -54,7 +63,14 @@ class Backoff:
         if failure is Failure.DOWN:
             self.spares_at = now + min(delay + (now - self._down_since) / 2, _SPARE_PAUSE)
         else:
-            self.spares_at = now + _SPARE_PAUSE
+            self.pause_spares(now)
+
+    def pause_spares(self, now: float) -> None:
+        self.spares_at = max(now + _SPARE_PAUSE, self.login_at)
+
+    def succeeded(self) -> None:
+        self._refused_logins, self.login_at = 0, -NEVER
+        self.end()
 
     def end(self) -> None:
         if self.failure is Failure.DOWN:  # A server that was full is likely still tight.

@@ -52,9 +52,16 @@ if TYPE_CHECKING:
     from sqla_smartpool.sqla.record import Record
 
 _jitter = random.SystemRandom()
+_LINGER_WHEN_FULL = 0.1  # Long enough for the gap between two statements of one task.
 _NO_TICKET = Ticket(Ticket)
 # The pool's own ideas, which neither the user nor the server asked for. A pinned slot is spared.
-_BY_CHOICE = {Reason.RECYCLED, Reason.READ_ONLY, Reason.LISTENERS_CHANGED, Reason.HOST_LIMIT}
+_BY_CHOICE = {
+    Reason.SERVER_FULL,
+    Reason.RECYCLED,
+    Reason.READ_ONLY,
+    Reason.LISTENERS_CHANGED,
+    Reason.HOST_LIMIT,
+}
 
 
 class Ledger:
@@ -72,6 +79,8 @@ class Ledger:
         self.closed = False
         self.wake_at = NEVER  # When upkeep is next due.
         self.handed_over_at = -NEVER  # When a returned connection last went to a waiter.
+        # From a deadlock until the queue is empty, holders go first and the last slot is theirs.
+        self.holders_first = False
         self.slowest_connect: float | None = None
         # Set while another process waits for the host limit. The next returned connection that
         # is older than this is closed, to free its slot.
@@ -135,7 +144,7 @@ class Ledger:
         counters.hold_seconds += held
         if held > counters.longest_hold:
             counters.longest_hold = held
-        slot.used_at = now
+        slot.used_at, slot.surveyed = now, False
         if answered:  # After a long hold, it may have lain quiet ever since the start.
             slot.alive_at = now if held < self.options.pool_ping_after else now - held
         if now - slot.opened_at > self.yield_after_age and not slot.pinned:
@@ -162,9 +171,12 @@ class Ledger:
         """Hand a good connection to the longest waiter, or else make it idle."""
         slot.state = RESERVED
         slot.holder = None
-        if self.waiters and (waiter := next(iter(self.waiters))).runtime is slot.runtime:
-            self.grant(waiter, slot)
-            return
+        if self.waiters:
+            waiter = next(iter(self.waiters))
+            held_back = self.holders_first and self.holds_back(waiter, self.in_use)
+            if waiter.runtime is slot.runtime and not held_back:
+                self.grant(waiter, slot)
+                return
         if slot.health is FRESH:
             slot.health = GOOD
         slot.state = IDLE
@@ -186,6 +198,9 @@ class Ledger:
         others = self._count_open() - 1 if options.pool_overflow_linger else others_idle
         overflow_in = options.pool_overflow_linger if others >= self.size else NEVER
         idle_in = options.pool_idle_timeout if others_idle >= options.pool_min_idle else NEVER
+        is_tight = slot.used_at < self.backoff.full_until and others_idle >= options.pool_min_idle
+        if is_tight and min(overflow_in, idle_in) > _LINGER_WHEN_FULL:
+            return slot.used_at + _LINGER_WHEN_FULL, Reason.SERVER_FULL
         if overflow_in <= idle_in:
             return slot.used_at + overflow_in, Reason.OVERFLOW
         return slot.used_at + idle_in, Reason.IDLE
@@ -208,11 +223,14 @@ class Ledger:
             return
         if not self.waiters and not again:
             self.backoff.skip_pause()
+            self.holders_first = False
         self.activate(waiter.runtime, waiter.since)
         self.waiters[waiter] = None
         if again:
             earlier = list(takewhile(lambda other: other.since < waiter.since, self.waiters))
             self._move_to_front([*earlier, waiter])
+        if self.holders_first and self.is_holder(waiter.caller):
+            self._move_to_front([waiter])
         if len(self.waiters) > self.counters.peak_waiting:
             self.counters.peak_waiting = len(self.waiters)
 
@@ -233,6 +251,19 @@ class Ledger:
         waiter.error = error
         waiter.wake()
         self.waiters.pop(waiter, None)
+
+    def break_deadlock(self, victim: Waiter, error: BaseException) -> None:
+        self.count_timeout()
+        self.fail(victim, error)
+        self.holders_first = True
+        callers = {ticket.caller for ticket in self.holders()}
+        self._move_to_front([waiter for waiter in self.waiters if waiter.caller in callers])
+
+    def holds_back(self, waiter: Waiter, in_use_then: int) -> bool:
+        """Whether serving this waiter would take the slot that is kept for holders."""
+        return (
+            self.holders_first and in_use_then >= self.cap > 1 and not self.is_holder(waiter.caller)
+        )
 
     def leave_queue(self, waiter: Waiter) -> None:
         self.waiters.pop(waiter, None)
@@ -367,7 +398,7 @@ class Ledger:
         slot, given_up = job.slot, job.slot.holder is not job
         if slot.alive_at == -NEVER:
             self.counters.connects += 1
-            self.backoff.end()
+            self.backoff.succeeded()
             self.slowest_connect = max(self.slowest_connect or 0, now - job.started_at)
             slot.opened_at = slot.used_at = now
             self._set_lifetime(slot)
@@ -437,8 +468,11 @@ class Ledger:
 
     # Checking
 
-    def start_check(self, slot: Slot, expected_by: float, now: float) -> None:
-        self._start_job(Job(slot, CHECKING, now, expected_by))
+    def start_check(
+        self, slot: Slot, expected_by: float, now: float, surveys: bool = False
+    ) -> None:
+        slot.surveyed |= surveys
+        self._start_job(Job(slot, CHECKING, now, expected_by, surveys=surveys))
 
     def checked(self, job: Job, now: float) -> None:
         """A background check has ended, or will never begin."""
@@ -542,6 +576,18 @@ class Ledger:
         if when < self.wake_at:
             self.wake_at = when
 
+    def keep_ticking(self, now: float) -> None:
+        """Upkeep runs every tick while a slot is in use, so that a return needn't set a timer."""
+        if len(self.slots) > len(self.idle):
+            self.wake_by(
+                now
+                + (
+                    min(self.tick, _LINGER_WHEN_FULL)
+                    if now < self.backoff.full_until
+                    else self.tick
+                )
+            )
+
     def swept(self) -> None:
         """Upkeep is running. Whatever it leaves undone calls `wake_by` again."""
         self.wake_at = NEVER
@@ -615,6 +661,13 @@ class Ledger:
         self.yield_after_age = age
         return False
 
+    def yield_to_sibling(self, now: float) -> bool:
+        """A full server has refused another pool of this process. True if a slot was given up."""
+        if slot := self.least_needed():
+            self.backoff.pause_spares(now)
+            self.discard(slot, Reason.SERVER_FULL, now)
+        return slot is not None
+
     # Questions
 
     @property
@@ -650,6 +703,19 @@ class Ledger:
         """The checkouts that have been lent a connection."""
         holders = (slot.holder for slot in self.slots)
         return [holder for holder in holders if isinstance(holder, Ticket) and holder.caller]
+
+    def is_holder(self, caller: object) -> bool:
+        return any(ticket.caller == caller for ticket in self.holders())
+
+    def expects_a_return(self, now: float) -> bool:
+        """Whether a working connection is likely to come back in time to serve a waiter."""
+        waiting, longest = {waiter.caller for waiter in self.waiters}, self.options.pool_timeout
+        holders = [slot.holder for slot in self.slots if slot.state in (RESERVED, HELD, CHECKING)]
+        return any(
+            not (isinstance(holder, Ticket) and holder.caller)
+            or (holder.caller not in waiting and now - holder.taken_at < longest)
+            for holder in holders
+        )
 
     def held_by(self, holder: Ticket | Job) -> Slot | None:
         """The slot of a job or of a checkout, one that a caller is opening for itself included."""

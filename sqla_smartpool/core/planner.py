@@ -29,6 +29,7 @@ class Planner:
         self._ledger = ledger
         self.permits = 0 if ledger.options.pool_host_limit else NEVER  # From the host limit.
         self.demand = Demand.NONE
+        self.starved_at = -NEVER  # When a caller last lacked a permit.
 
     def plan(self, now: float, *, spares: bool = True) -> None:
         ledger = self._ledger
@@ -53,12 +54,14 @@ class Planner:
         while ledger.waiters:
             waiter = next(iter(ledger.waiters))
             slot = next((s for s in reversed(ledger.idle) if s.runtime is waiter.runtime), None)
-            if slot is None:
+            if slot is None or ledger.holds_back(waiter, ledger.in_use + 1):
                 return
             ledger.grant(waiter, slot)
 
     def _open_for_waiters(self, now: float) -> None:
         ledger = self._ledger
+        if ledger.holds_back(next(iter(ledger.waiters)), ledger.in_use + 1):
+            return
         if len(ledger.slots) >= ledger.cap:
             self._make_room(now)
             return
@@ -69,6 +72,7 @@ class Planner:
                 ledger.set_alarm(start_at)
                 break
             if not self._spend_permit(Demand.CALLER):
+                self.starved_at = now
                 self._make_room(now)
                 break
             job = ledger.add(waiter.runtime, now, waiter)
@@ -89,9 +93,17 @@ class Planner:
         most = 1 if ledger.backoff.failure else NEVER if waiter.connects_itself else MANY
         if len(connects) >= most:
             return min(connects)
+        if now < ledger.backoff.login_at and self._rides_out_login(now):
+            return ledger.backoff.login_at
         if len(connects) < FEW:
             return ledger.backoff.retry_at
         return max(next(iter(ledger.waiters)).since, ledger.handed_over_at) + STANDSTILL
+
+    def _rides_out_login(self, now: float) -> bool:
+        """While a password is being changed, the connections that are open still work."""
+        options = self._ledger.options
+        may_wait = options.pool_timeout > 0 and options.pool_connect_retry > 0
+        return may_wait and self._ledger.expects_a_return(now)
 
     def _make_room(self, now: float) -> None:
         """With a caller waiting, an idle slot must belong to another event loop."""
@@ -154,7 +166,12 @@ class Planner:
             return []
         if ledger.backoff.worth_waiting and ledger.options.pool_timeout:
             return []
-        if ledger.backoff.failure is None:  # It may be down to that one caller's context.
+        if failure is Failure.LOGIN and self._rides_out_login(now):
+            return []
+        if failure in (
+            Failure.FATAL,
+            Failure.LOGIN,
+        ):  # It may be down to that one caller's context.
             return [job.waiter] if job.waiter and job.waiter in ledger.waiters else []
         # One try stands for everyone who was waiting when it began.
         return [waiter for waiter in ledger.waiters if waiter.since <= job.started_at]

@@ -65,6 +65,7 @@ class Reason(enum.Enum):
     DROPPED = "dropped"
     LOOP_ENDED = "loop ended"
     OTHER_LOOP = "other loop"
+    SERVER_FULL = "server full"
     HOST_LIMIT = "host limit"
     LISTENERS_CHANGED = "listeners changed"
     RESIZED = "resized"
@@ -109,6 +110,7 @@ class Slot:
     expires_at: float = NEVER  # From then on it is closed rather than lent.
     reason: Reason = Reason.RECYCLED  # Why it expires.
     deadline: Deadline | None = None
+    surveyed: bool = False  # Since its last use, it has asked how full the server is.
     pinned: bool = False  # It holds a session advisory lock, which closing it would free.
 
     def is_spent(self, now: float) -> bool:
@@ -128,6 +130,7 @@ class Job:
     sent: bool = False  # It has been given to a worker.
     claimed: bool = False  # Someone has begun it. Whoever else was offered it does nothing.
     worker: object = None  # The thread or task that claimed it.
+    surveys: bool = False  # A check that also asks how full the server is.
     cut: bool = False  # It missed its deadline, and its socket has been shut down.
     forced: bool = False  # A close that its blocked event loop can't run, so another thread must.
     waiter: Waiter | None = None  # Whom a connect is for.
@@ -147,6 +150,7 @@ class Waiter:
     since: float
     deadline: float
     connects_itself: bool = False  # A connect begins with the user's code, so it is no worker's.
+    caller: object = None  # The thread or task.
     connects: int = 0  # How many connects have been started for it.
     alarm: float = NEVER  # When it should wake, to run the planner for the whole queue.
     slot: Slot | None = None

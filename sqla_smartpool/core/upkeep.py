@@ -18,7 +18,7 @@ from sqla_smartpool.core.slot import (
     Slot,
     Ticket,
 )
-from sqla_smartpool.options import JOB_LIMIT
+from sqla_smartpool.options import JOB_LIMIT, SURVEY_AFTER
 
 # How often the sockets of spares are polled, so that killed ones are replaced.
 SPARE_WATCH = 1.0
@@ -32,6 +32,7 @@ class Abilities:
 
     ping: bool
     renew: bool
+    survey: bool = False
 
 
 class Sweep:
@@ -56,7 +57,7 @@ class Sweep:
                     ledger.start_renewal(slot, can.renew and self._is_worth_renewing(slot), now)
             self._trim()
             if can.ping:
-                self._check_idle()
+                self._check_idle(can.survey)
         except BaseException:
             ledger.wake_by(now)
             raise
@@ -91,8 +92,6 @@ class Sweep:
             ledger.checked(job, now)
 
     def _watch_held(self, ticket: Ticket) -> None:
-        # Upkeep runs every tick while a slot is held, so that its return never has to set a timer.
-        self._has_come(self._now + self._ledger.tick)
         threshold = self._ledger.options.pool_leak_threshold
         if ticket.site and not ticket.leak_reported and self._has_come(ticket.taken_at + threshold):
             self._ledger.note_leak(ticket)
@@ -117,20 +116,25 @@ class Sweep:
         if ledger.idle and ledger.waiters:  # Nothing is surplus for now, so look again later.
             self._has_come(self._now + ledger.tick)
 
-    def _check_idle(self) -> None:
+    def _check_idle(self, can_survey: bool) -> None:
         ledger, now = self._ledger, self._now
         if ledger.idle and ledger.options.pool_min_idle:
             self._has_come(now + SPARE_WATCH)
         room = MANY - ledger.count(CHECKING)
-        for slot in list(reversed(ledger.idle)):
+        # Spares were asked for, so they stay however full the server is.
+        for rank, slot in enumerate(list(reversed(ledger.idle))):
+            may_leave = can_survey and rank >= ledger.options.pool_min_idle and not slot.pinned
+            surveys = (
+                may_leave and not slot.surveyed and self._has_come(slot.used_at + SURVEY_AFTER)
+            )
             keepalive_at = slot.alive_at + ledger.options.pool_keepalive
-            if slot.health is not SUSPECT and not self._has_come(keepalive_at):
+            if not (surveys or slot.health is SUSPECT or self._has_come(keepalive_at)):
                 continue
             if not slot.runtime.running:
                 self._has_come(now + JOB_LIMIT)
             elif room > 0:
                 room -= 1
-                ledger.start_check(slot, now + _CHECK_EXPECTED_IN, now)
+                ledger.start_check(slot, now + _CHECK_EXPECTED_IN, now, surveys)
             else:
                 self._has_come(now + _CHECK_EXPECTED_IN)
 

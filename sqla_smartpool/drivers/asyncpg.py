@@ -23,6 +23,7 @@ _switches = attrgetter(*compat.ASYNCPG_SWITCHES)
 
 class Asyncpg(Postgres):
     package = "asyncpg"
+    keeps_alive = False
     switch_names = compat.ASYNCPG_SWITCHES
 
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
@@ -39,6 +40,11 @@ class Asyncpg(Postgres):
             ({"host": hosts[first:], "port": ports[first:], "timeout": share}, share)
             for first in range(len(hosts) if hosts[1:] else 0)
         ]
+
+    def application_name(self, params: Params, name: str) -> dict[str, Any]:
+        return {
+            "server_settings": {"application_name": name, **(params.get("server_settings") or {})}
+        }
 
     def fileno(self, connection: Any) -> int:
         return int(connection.driver_connection._transport.get_extra_info("socket").fileno())

@@ -31,6 +31,8 @@ class Driver:
     connects_on_worker = False
     needs_cancelling = False  # It is async, and has no timeout that covers a whole connect.
     rolls_back_at_once = False  # So a slow rollback means a dead network.
+    keeps_alive = True  # It turns TCP's keepalive on, unless the user says not to.
+    nearly_full_query = ""  # It returns a row if this user has little room left on the server.
     switch_names: tuple[str, ...] = ()
     read_only_query = ""  # It returns a row if the server takes writes from nobody.
 
@@ -47,6 +49,10 @@ class Driver:
     def failover_attempts(self, arguments: Arguments, seconds: float) -> list[Attempt]:
         """What to try in turn, so that a silent host leaves the next a part of `seconds`."""
         return []
+
+    def name_program(self, arguments: Arguments, name: str) -> dict[str, Any]:
+        """The parameters that tell the server who is connecting, unless the user's do."""
+        return {}
 
     def clear_timeout(self, connection: Any, added: Params) -> None:
         """Undo those of the `added` timeouts that would also bound statements."""

@@ -20,6 +20,8 @@ _REFUSED_WRITE = (1290, 1792, 1836)
 class MySQL(Driver):
     connects_on_worker = True
     read_only_query = "SELECT 1 FROM DUAL WHERE @@global.read_only OR @@global.innodb_read_only"
+    nearly_full_query = """SHOW GLOBAL STATUS
+        WHERE Variable_name = 'Threads_connected' AND Value >= 0.85 * @@global.max_connections"""
 
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
         params = arguments.params

@@ -17,6 +17,9 @@ class Pg8000(Postgres):
     def timeout_params(self) -> tuple[str, ...]:
         return ("timeout",)
 
+    def application_name(self, params: Params, name: str) -> dict[str, Any]:
+        return {"application_name": name}
+
     def clear_timeout(self, connection: Any, added: Params) -> None:
         if "timeout" in added:
             connection._usock.settimeout(None)

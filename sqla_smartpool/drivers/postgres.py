@@ -51,6 +51,25 @@ class Postgres(Driver):
             pg_is_in_recovery()
             OR setting = 'on' AND source IN ('configuration file', 'command line')
         )"""
+    nearly_full_query = """
+        SELECT 1 FROM pg_roles AS role, pg_database AS base
+        WHERE rolname = session_user AND datname = current_database() AND (
+            (SELECT sum(numbackends) FROM pg_stat_database) >= 0.85 * (
+                current_setting('max_connections')::int
+                - current_setting('superuser_reserved_connections')::int
+                - coalesce(current_setting('reserved_connections', true)::int, 0))
+            OR NOT rolsuper AND (
+                datconnlimit >= 0 AND pg_stat_get_db_numbackends(base.oid) >= 0.85 * datconnlimit
+                OR rolconnlimit >= 0 AND 0.85 * rolconnlimit <= (
+                    SELECT count(*) FROM pg_stat_activity WHERE usesysid = role.oid)))"""
+
+    def name_program(self, arguments: Arguments, name: str) -> dict[str, Any]:
+        given = [*arguments.args, *arguments.params.items(), os.environ.get("PGOPTIONS")]
+        users_own = "application_name" in str(given) or "async_creator_fn" in arguments.params
+        return {} if users_own else self.application_name(arguments.params, name)
+
+    def application_name(self, params: Params, name: str) -> dict[str, Any]:
+        return {}
 
     def sqlstate(self, error: BaseException) -> str | None:
         return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
@@ -116,6 +135,9 @@ class Postgres(Driver):
 
 
 class Libpq(Postgres):
+    def application_name(self, params: Params, name: str) -> dict[str, Any]:
+        return {"fallback_application_name": name}  # The environment or a service file wins.
+
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
         params = arguments.params
         dsn = " ".join(map(str, [*arguments.args, params.get("dsn"), params.get("conninfo")]))

@@ -30,15 +30,25 @@ _SLOTS_AT = 1 << 30
 _LONGEST_HEARTBEAT = 2.0
 _SUFFIX = ".lock"
 
+# An entry's flags. Version 0.1 knows only the first, and takes any flag for it.
+ALERT = 1  # It already knows that somebody waits.
+NESTED = 2  # Each of its slots is held by a caller that waits for another. It is served first.
+STUCK = 4  # That has lasted, and nothing else in the process could return one.
+CAUTIOUS = 8  # It has seen a deadlock, and the queue has not been empty since.
+
 
 class ProcessEntry(NamedTuple):
     number: int
     pid: int
     limit: int
     held: int
-    alert: bool  # It already knows that somebody waits.
+    flags: int
     waiting_since: float  # 0 if it doesn't wait.
     awake_until: float  # Past this, it has been stopped, and the queue passes it by.
+
+    @property
+    def place(self) -> tuple[bool, float]:
+        return not self.flags & NESTED, self.waiting_since
 
 
 class OpenFiles(dict[Path, "HostFile"]):
@@ -147,14 +157,14 @@ class HostFile:
         return entry.number == self.number or not self._lock(os.F_TEST, entry.number * _RECORD.size)
 
     def queue(self, entries: list[ProcessEntry], now: float) -> list[ProcessEntry]:
-        """Those that wait and aren't stopped, longest first. The first is known to be alive."""
+        """Those that wait and aren't stopped, in order. The first is known to be alive."""
         queue = sorted(
             (
                 s
                 for s in entries
                 if s.waiting_since and 0 < s.awake_until - now < _LONGEST_HEARTBEAT
             ),
-            key=lambda entry: entry.waiting_since,
+            key=lambda entry: entry.place,
         )
         while queue and not self.is_alive(queue[0]):
             del queue[0]
@@ -180,10 +190,10 @@ class HostFile:
             writers = self.path.parent.stat().st_mode & 0o222
             os.fchmod(fd, status.st_mode & 0o644 | writers | writers << 1)
 
-    def publish(self, limit: int, alert: bool, waiting_since: float, awake_until: float) -> None:
+    def publish(self, limit: int, flags: int, waiting_since: float, awake_until: float) -> None:
         assert self.number is not None
         held = len(self.slots)
-        record = _RECORD.pack(os.getpid(), limit, held, alert, waiting_since, awake_until)
+        record = _RECORD.pack(os.getpid(), limit, held, flags, waiting_since, awake_until)
         os.pwrite(self._fd, record, self.number * _RECORD.size)
 
     def _pipe_path(self, number: int) -> Path:
@@ -204,17 +214,16 @@ class HostFile:
     def _not_ours(self, limit: int) -> Iterator[int]:
         return (_SLOTS_AT + n for n in range(limit) if _SLOTS_AT + n not in self.slots)
 
-    def take_slot(self, limit: int, largest_limit: int) -> bool:
-        """Processes with a larger limit may hold slots past `limit`, and those count too."""
+    def take_slot(self, limit: int, spare: int = 0) -> bool:
+        """Lock one of the first `limit` slots, if that leaves `spare` of them free."""
         slot = next((at for at in self._not_ours(limit) if self._lock(os.F_TLOCK, at)), None)
         if slot is None:
             return False
         self.slots.append(slot)
-        if largest_limit > limit:  # Counted after locking, or two could both see room for one.
-            free = sum(self._lock(os.F_TEST, at) for at in self._not_ours(largest_limit))
-            if largest_limit - free > limit:
-                self.release_slot()
-                return False
+        # Counted after locking, or two could both see room for one.
+        if spare and sum(self._lock(os.F_TEST, at) for at in self._not_ours(limit)) < spare:
+            self.release_slot()
+            return False
         return True
 
     def release_slot(self) -> None:
@@ -256,7 +265,7 @@ def _survey_file(path: Path, joined: HostFile | None) -> Group:
             waiters.setdefault(entry.pid, now - entry.waiting_since)
         return Group(
             name=unquote(path.name.removesuffix(_SUFFIX)),
-            limit=min((entry.limit for entry in entries), default=None),
+            limit=max((entry.limit for entry in entries), default=None),
             holders=dict(+holders),
             waiters=waiters,
         )

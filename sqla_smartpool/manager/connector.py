@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
+import re
 import traceback
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -14,8 +15,10 @@ from sqlalchemy import exc
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.core.slot import LOST, Deadline, Reason, Slot
 from sqla_smartpool.options import JOB_LIMIT, NEVER, Options
+from sqla_smartpool.runtime import tcp
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted
 from sqla_smartpool.runtime.loops import EventLoop, time_limit
+from sqla_smartpool.runtime.process import program_name
 from sqla_smartpool.runtime.sockets import Socket, wait_for_server_close
 from sqla_smartpool.runtime.threads import clock
 from sqla_smartpool.sqla import compat
@@ -27,6 +30,7 @@ if TYPE_CHECKING:
 
 # Parameters with which a driver calls the user's code while it connects.
 _CALLBACKS = ("connection_factory", "connection_class", "async_creator_fn", "password")
+_DNS_OUTAGE = re.compile(r"Temporary failure in name res|\[Errno -3\]|' \(-3\)|address: Try again")
 
 
 class Connector:
@@ -35,6 +39,9 @@ class Connector:
         self._driver, self._dialect, self._logger = manager.driver, manager.dialect, manager.logger
         self._factory = compat.Factory(manager.pool)
         self.has_creator = not self._factory.is_stock
+        known = self._factory.is_stock and self._driver.address(self._factory.params)
+        self.server = known or type(self._driver)  # Pools with the same one may share a server.
+        self._network_timeout = options.pool_network_timeout
         self._on_worker = manager.has_workers and manager.driver.connects_on_worker
         # Long after the pool has given a connect's slot away, so that a late one can still be used.
         self._connect_limit = math.ceil(4 * options.io_timeout)
@@ -92,12 +99,15 @@ class Connector:
             self._driver.failover_attempts(arguments, self._checkout_limit) if timeouts else []
         )
         # The last attempt gives each host its full time, in case the first was only slow.
-        ran_out = False
+        params, ran_out = (
+            arguments.params | self._driver.name_program(arguments, program_name()),
+            False,
+        )
         for added, seconds in [*hurried, (timeouts, NEVER)]:
             started = clock()
             try:
                 with self._time_limit(arguments, on_worker):
-                    self._factory.connect(record, arguments.args, arguments.params | added)
+                    self._factory.connect(record, arguments.args, params | added)
                 break
             except Exception as error:
                 ran_out = ran_out or clock() - started >= seconds / 2
@@ -130,6 +140,10 @@ class Connector:
         if record.socket is None:
             return
         driver.clear_timeout(connection, added)
+        if self._network_timeout < NEVER:
+            tcp.keep_alive(
+                record.socket.fd, self._network_timeout, on_by_default=driver.keeps_alive
+            )
         raw = self._dialect.get_driver_connection(connection)
         record.is_stock = type(raw).__module__.partition(".")[0] == driver.package
         # A pooler lets a client in before it has a server for it, so each connection asks again.
@@ -189,7 +203,8 @@ class Connector:
             lost = gone or self._dialect.is_disconnect(cause, None, None)
             return Failure.DOWN if lost else Failure.FATAL
         failure = self._driver.classify(cause)
-        probably_a_typo = failure is Failure.DOWN and not self._manager.engine.has_connected
+        is_new = not self._manager.engine.has_connected
+        probably_a_typo = is_new and failure is Failure.DOWN and not _is_dns_outage(cause)
         return Failure.FATAL if probably_a_typo else failure
 
     def _is_from_driver(self, error: BaseException) -> bool:
@@ -296,3 +311,8 @@ class Connector:
     def is_closed(self, slot: Slot) -> bool:
         record = slot.record
         return record is None or (record.raw_connection is None and record.dup is None)
+
+
+def _is_dns_outage(error: BaseException) -> bool:
+    """The resolver didn't answer, which is not the same as saying that there is no such name."""
+    return bool(_DNS_OUTAGE.search(f"{error} {error.__cause__} {error.__context__}"))

@@ -94,6 +94,17 @@ def leak(ticket: Ticket, options: Options) -> str:
     return f"A connection is held past pool_leak_threshold ({limit:g} s) by {_holder(ticket)}"
 
 
+def deadlock(ledger: Ledger, held: Ticket, wanted: Ticket) -> PoolTimeoutError:
+    lines = [
+        "Deadlock: every connection is held by a caller that is waiting for another. This "
+        f"checkout fails so that the others can go on: {status(ledger)}.",
+        f"  Its first is held by {_holder(held)}",
+        f"  It asked for another at {_place(wanted.site)}" if wanted.site else "",
+        "Use the first connection for both, or return it before taking the next.",
+    ]
+    return PoolTimeoutError("\n".join(filter(None, lines)), "deadlock")
+
+
 def status(ledger: Ledger) -> str:
     cap = "none" if ledger.cap == NEVER else int(ledger.cap)
     return (

@@ -13,7 +13,7 @@ class EngineState:
     def __init__(self) -> None:
         self.has_connected = False
         self.listening = False  # Whether the dialect has the pool's `handle_error` listener.
-        self.warned_of_reset = False
+        self.warned_of_reset = self.warned_of_churn = False
         self.observers: list[Observer] = []
         self._process: object = None
 

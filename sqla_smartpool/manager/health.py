@@ -5,13 +5,15 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sqlalchemy.engine import Dialect
 from sqlalchemy.util import await_only
 
-from sqla_smartpool.core.slot import CLOSING, FRESH, GOOD, LOST, Deadline, Job, Slot
+from sqla_smartpool.core.slot import CLOSING, FRESH, GOOD, IDLE, LOST, Deadline, Job, Reason, Slot
 from sqla_smartpool.options import NEVER, Options
+from sqla_smartpool.runtime import tcp
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted, was_sent_from_outside
 from sqla_smartpool.runtime.threads import clock
 from sqla_smartpool.sqla import compat
@@ -41,6 +43,8 @@ class HealthCheck:
         self._connector = manager.connector
         self._ping_after = options.pool_ping_after
         self.can_ping = options.pool_ping is not None or isinstance(manager.dialect, Dialect)
+        may_send = options.pool_reset_on_return is not None
+        self.can_survey = may_send and bool(manager.driver.nearly_full_query)
         self.enabled = self.can_ping and options.pool_pre_ping is not False
 
     def next_step(self, slot: Slot, record: Record, now: float) -> Step | None:
@@ -75,11 +79,34 @@ class HealthCheck:
     def check_idle(self, job: Job) -> None:
         """A background check. It retires a connection that fails."""
         if job.slot.record and job.slot.expires_at > clock():
-            self.ping(job.slot.record, NEVER)
+            self.ping(job.slot.record, NEVER, self._survey if job.surveys else self._send_ping)
+
+    def _survey(self, record: Record) -> bool:
+        """A ping that asks how full the server is. If it nearly is, the connection leaves."""
+        try:
+            if self._driver.has_rows(record.raw_connection, self._driver.nearly_full_query):
+                self._manager.retire(record.slot, Reason.SERVER_FULL)
+        except Exception as error:
+            raise_if_interrupted(error)
+            if not self._send_ping(record):
+                return False
+            self.can_survey = False  # The connection works, so this server can't be asked.
+        return True
+
+    def cut_vanished(self) -> None:
+        """End the calls that are sending to a peer that has gone. TCP's keepalive ends the rest."""
+        seconds = self._options.pool_network_timeout
+        for slot in self._manager.locked(self._ledger.slots.copy) if seconds < NEVER else ():
+            socket = slot.record.socket if slot.record and slot.state is not IDLE else None
+            if socket and socket.is_open() and tcp.has_vanished(socket.fd, seconds):
+                self._manager.locked(self._ledger.lose, slot, Reason.TIMED_OUT)
+                socket.shutdown()
 
     # Pings
 
-    def ping(self, record: Record, give_up_at: float) -> bool:
+    def ping(
+        self, record: Record, give_up_at: float, send: Callable[[Record], bool] | None = None
+    ) -> bool:
         """One round trip. At its deadline, the timer shuts the socket down."""
         slot, options, started = record.slot, self._options, clock()
         self._manager.locked(self._ledger.touch, slot)
@@ -89,7 +116,7 @@ class HealthCheck:
         if record.socket or isinstance(slot.holder, Job):  # Or nothing could cut it short.
             ends_at = min(started + options.pool_ping_timeout, give_up_at)
             self._manager.set_deadline(slot, Deadline(ends_at, if_queued))
-        alive = self._send_ping(record)
+        alive = (send or self._send_ping)(record)
         record.activity.clear()  # The ping is not the next holder's doing.
 
         now = clock()

@@ -164,6 +164,8 @@ class Jobs:
         raised = self._locked(fail_callers)
         if not raised:  # pg8000 leaves its socket open, in a frame that only the collector frees.
             traceback.clear_frames(error.__traceback__)
+        if failure is Failure.FULL:
+            self._manager.ask_siblings_for_room()
         logger = self._manager.logger
         log = logger.warning if is_news and not raised else logger.debug
         log("Connect failed, and %s: %s", failure.value, diagnosis.one_line(error))

@@ -40,6 +40,8 @@ class HostShare(Protocol):
 
     def report(self, *, again: bool = False) -> None: ...
     def describe(self) -> str: ...
+    def ledgers(self) -> list[Ledger]: ...
+    def is_deadlocked(self, callers: int) -> bool: ...
 
 
 class PoolManager:
@@ -132,9 +134,8 @@ class PoolManager:
         ledger, now, sweep = self.ledger, clock(), None
         if now >= ledger.wake_at:
             sweep = Sweep(ledger, self._abilities(), now)
-        if ledger.in_use:
-            ledger.wake_by(now + ledger.tick)
         self.planner.plan(now, spares=spares)
+        ledger.keep_ticking(now)
         return ledger.take_pending(), sweep
 
     def _abilities(self) -> Abilities:
@@ -143,6 +144,7 @@ class PoolManager:
         return Abilities(
             ping=self.has_workers and self.health.can_ping,
             renew=self.has_workers and may_connect and self.planner.permits > 0,
+            survey=self.health.can_survey and not self.connector.behind_pooler,
         )
 
     def _act_on(self, sweep: Sweep) -> None:
@@ -208,6 +210,15 @@ class PoolManager:
         if not self.driver.in_process:
             self.locked(self.ledger.retire_all, Reason.LISTENERS_CHANGED)
 
+    def ask_siblings_for_room(self) -> None:
+        """The server is full, so another pool of this process gives up an idle connection to it."""
+        others = (pool for pool in self._process.pools if isinstance(pool, PoolManager))
+        for other in others:
+            is_sibling = other is not self and other.connector.server == self.connector.server
+            if is_sibling and other.locked(other.ledger.yield_to_sibling, clock()):
+                other.reconcile()
+                return
+
     # Waiting
 
     def caller_runtime(self) -> Runtime:
@@ -243,7 +254,11 @@ class PoolManager:
         ledger, last_error, detail = self.ledger, self.jobs.last_error, ""
         ledger.count_timeout()
         if phase is None:
-            if self.host and self.planner.demand is not Demand.NONE:
+            # A connect that the host limit left little time is not the network's fault.
+            starved = clock() - self.planner.starved_at < ledger.options.pool_timeout / 2
+            if self.host and (
+                self.planner.demand is not Demand.NONE or (starved and ledger.in_use < ledger.cap)
+            ):
                 phase, detail = "host limit", self.host.describe()
             elif ledger.in_use >= ledger.cap:
                 phase = "queue"
@@ -281,6 +296,7 @@ class PoolManager:
     def on_timer(self) -> None:
         if self.ledger.options.pool_min_idle:
             self.health.poll_spares()
+        self.health.cut_vanished()
         self.reconcile()
 
     def is_using(self, loop: EventLoop) -> bool:

@@ -6,11 +6,13 @@ import _thread
 import atexit
 import contextlib
 import os
+import re
 import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from sqla_smartpool.runtime import loops
@@ -66,6 +68,13 @@ def _become_child(parent: Process) -> None:
     _process = Process()
     for pool in parent.pools:
         pool.after_fork()
+
+
+def program_name() -> str:
+    """As an operator would know it: the script, or the package run with `-m`."""
+    path = Path(sys.argv[0] if getattr(sys, "argv", None) else "")
+    name = path.parent.name if path.name == "__main__.py" else path.name
+    return re.sub(r"[^ -~]", "?", name)[:63] if name.strip("-cm") else "python"
 
 
 def keep_forever(inherited: object) -> None:

@@ -29,17 +29,20 @@ OPTIONS = {
     "pool_size": 4,
     "max_overflow": CAP - 4,
     "pool_min_idle": 2,
-    "pool_timeout": 2,
+    "pool_timeout": 3,
     "pool_ping_after": 0.05,
     "pool_ping_timeout": 0.5,
     "pool_recycle": 3,
     "pool_overflow_linger": 0.5,
     "pool_connect_retry": 1,
+    "pool_network_timeout": 2,
 }
 WARM_UP = 0.2  # The share of the run that fills caches, before growth is measured.
 # Caches go on filling slowly with rare paths. One object kept per transaction is far more.
 BLOCK_ALLOWANCE = 5000
 INSERT = text("INSERT INTO tokens VALUES (:writer, :number)")
+ECHO = text("SELECT CAST(:number AS int), current_setting('app.tenant', true)")
+SET_TENANT = text("SET app.tenant = 'leaked'")
 EXPECTED_ERRORS = (exc.DBAPIError, exc.TimeoutError)
 SABOTAGES = ["slot", "cap", "lost", "doubled", "memory", "thread", "descriptor"]
 
@@ -56,6 +59,14 @@ class Journal:
 
     def transact(self, connection):
         number = self.begun = self.begun + 1
+        # A read leaves a reply owed, which the next statement or the next holder travels behind.
+        assert tuple(connection.execute(ECHO, {"number": number}).one()) in [
+            (number, ""),
+            (number, None),
+        ]
+        connection.rollback()
+        if number % 3 == 0:
+            connection.execute(SET_TENANT)
         connection.execute(INSERT, {"writer": self.writer, "number": number})
         try:
             connection.commit()
@@ -64,6 +75,8 @@ class Journal:
             raise
         self.committed += 1
         self.checksum += number
+        if number % 2:
+            connection.execute(ECHO, {"number": number})
 
     def audit(self, db):
         """How many acknowledged rows are missing, and how many rows should not be there."""
@@ -171,6 +184,7 @@ class Soak:
 
     def _inject(self, until):
         faults = [self.kill, self.cut, self.restart, self.silence, self.refuse, self.delay]
+        faults += [self.vanish, self.nest, self.fill_server, self.change_password]
         faults += [self.drop, *[self.fork, self.signal] * 3]
         while time.monotonic() < until:
             fault, length = self.random.choice(faults), self.random.uniform(0.05, 1.2)
@@ -193,6 +207,32 @@ class Soak:
     def silence(self, length):
         self.random.choice([self.relay.silence_open, self.relay.silence_all])()
         time.sleep(length)
+
+    def vanish(self, length):
+        self.relay.drop_packets()
+        time.sleep(3 * length)
+
+    def nest(self, length):
+        """Callers that each hold a connection and ask for another."""
+
+        def take_two():
+            with self._tolerating_faults(), self.engine.connect():
+                time.sleep(length / 4)
+                self.engine.connect().close()
+
+        for caller in [in_thread(take_two) for _ in range(CAP)]:
+            caller.result(60)
+
+    def fill_server(self, length):
+        self._with_role("CONNECTION LIMIT 2", "CONNECTION LIMIT -1", length)
+
+    def change_password(self, length):
+        self._with_role("PASSWORD 'changed'", f"PASSWORD '{self.db.password}'", length)
+
+    def _with_role(self, change, undo, length):
+        self.db.sql(f"ALTER ROLE {self.db.user} {change}")
+        time.sleep(length)
+        self.db.sql(f"ALTER ROLE {self.db.user} {undo}")
 
     def refuse(self, length):
         self.relay.refuse()

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import tempfile
 import threading
 from pathlib import Path
@@ -339,3 +340,43 @@ def test_a_restart_is_ridden_out(request, kind):
             side_by_side(rigs, body)
         finally:
             server.start()
+
+
+@on(["psycopg", "asyncpg", "pymysql"])
+def test_while_a_password_is_being_changed_callers_share_the_connections_that_work(rig):
+    def work():
+        for _ in range(10):
+            with engine.connect():
+                rig.sleep(0.002)
+
+    with rig.db.server.database() as rig.db:
+        engine = rig.engine()
+        rig.fill(engine, 2)
+        verb = "PASSWORD" if engine.name == "postgresql" else "IDENTIFIED BY"
+        rig.db.sql(f"ALTER USER {rig.db.user} {verb} 'changed'")
+        for caller in [rig.spawn(work) for _ in range(12)]:
+            rig.join(caller)
+
+        assert engine.pool.stats().checkouts == 122
+        assert 0 < failures(engine) < 10
+
+
+@on(["psycopg", "asyncpg", "pg8000", "pymysql", "aiomysql"])
+@pytest.mark.parametrize("temporary", [True, False])
+def test_only_a_temporary_failure_of_name_resolution_is_ridden_out(rig, monkeypatch, temporary):
+    def resolve(host, *args, **kwargs):
+        if host == "database.invalid" and errors:
+            raise errors.pop()
+        return real(rig.db.host if host == "database.invalid" else host, *args, **kwargs)
+
+    code = socket.EAI_AGAIN if temporary else socket.EAI_NONAME
+    errors, real = (
+        [socket.gaierror(code, "in the system's words") for _ in range(2)],
+        socket.getaddrinfo,
+    )
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    engine = rig.engine(url=rig.db.url(rig.driver).set(host="database.invalid"))
+
+    with contextlib.nullcontext() if temporary else pytest.raises((exc.DBAPIError, OSError)):
+        rig.use(engine)
+    assert failures(engine) == (2 if temporary else 1)

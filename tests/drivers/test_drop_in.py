@@ -313,3 +313,20 @@ def test_handle_error_hears_of_a_failed_ping(rig):
 def test_an_async_engine_used_from_sync_code_says_so(db, poolclass):
     with pytest.raises(exc.MissingGreenlet):
         make_rig("asyncpg", db).engine(poolclass=poolclass).connect()
+
+
+@on(["psycopg", "psycopg2", "pg8000", "asyncpg"])
+def test_the_server_is_told_the_programs_name_unless_the_user_gives_one(rig, monkeypatch):
+    def name(**connect_args):
+        with rig.engine(connect_args=connect_args).connect() as connection:
+            return connection.scalar(text("SHOW application_name"))
+
+    monkeypatch.setattr("sys.argv", ["/srv/caf\u00e9/__main__.py", "--password=secret"])
+    mine = {"application_name": "mine"}
+
+    assert name() == "caf?"
+    assert name(**{"server_settings": mine} if rig.driver == "asyncpg" else mine) == "mine"
+    if rig.driver.startswith("psycopg"):
+        assert name(options="-c application_name=mine") == "mine"
+        monkeypatch.setenv("PGAPPNAME", "mine")
+        assert name() == "mine"

@@ -5,6 +5,8 @@ import dataclasses
 import logging
 import os
 import pickle
+import pydoc
+import re
 import sys
 
 import pytest
@@ -145,3 +147,20 @@ def test_observers_are_not_called_from_the_collector(server):
     pool.connect()
     assert seen == ["connect", "wait", "hold", "wait"]
     assert pool.checkedout() == 0
+
+
+def test_help_shows_the_true_defaults():
+    shown = pydoc.render_doc(SmartPool.__init__, renderer=pydoc.plaintext)
+
+    assert "object at" not in shown and "defaults to" not in shown.lower()
+    assert re.search(r"pool_size: [^=]*= 5, max_overflow: [^=]*= 10, timeout: [^=]*= 30", shown)
+
+
+def test_of_gives_the_current_pool_of_any_engine_that_has_one():
+    engine = create_engine("sqlite://", poolclass=SmartPool)
+    awaited = create_async_engine("sqlite+aiosqlite://", poolclass=SmartPool)
+    engine.dispose()
+
+    assert (SmartPool.of(engine), SmartPool.of(awaited)) == (engine.pool, awaited.pool)
+    with pytest.raises(exc.ArgumentError, match="poolclass=SmartPool"):
+        SmartPool.of(create_engine("sqlite://"))

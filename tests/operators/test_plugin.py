@@ -41,6 +41,7 @@ TYPED = {
     "pool_host_limit": ("12", 12),
     "pool_host_group": ("a&b c", "a&b c"),
     "pool_reset_session": (" Always", "always"),
+    "pool_network_timeout": ("12.5", 12.5),
     "pool_pipeline": ("off", False),
     "pool_host_dir": ("/run/locks", "/run/locks"),
 }

@@ -68,3 +68,12 @@ def test_a_refused_pool_stops_warming_spares(postgres, engines):
             with engine.connect() as connection:
                 connection.execute(text("SELECT pg_sleep(0.02)"))
         assert engine.pool.stats().connect_failures == refused
+
+
+def test_processes_that_stay_idle_leave_room_for_the_rest(ten_slots, peers):
+    with ten_slots.database() as db:
+        crowd = [peers(db.url(), pool_timeout=20) for _ in range(16)]
+        for peer in crowd:
+            peer.begin("run")
+
+        assert len({peer.result() for peer in crowd}) == len(crowd)

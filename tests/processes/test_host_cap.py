@@ -4,6 +4,8 @@ import asyncio
 import os
 import shutil
 import subprocess
+import sys
+from subprocess import PIPE
 
 import pytest
 from sqlalchemy import text
@@ -114,20 +116,55 @@ def test_the_default_group_is_the_servers_address(host, db, engines):
         host.engine(1, pool_host_group="reports").connect().close()
 
 
-def test_the_smallest_limit_applies(host, caplog, threads):
-    generous = host.peer(4)
+def test_the_largest_limit_caps_the_group_and_each_pool_keeps_to_its_own(host, caplog, threads):
+    generous, strict = host.peer(4), host.engine(2)
     for _ in range(3):
         generous.take()
+    first = strict.connect()
+    second = threads.submit(strict.connect)
+    eventually(lambda: os.getpid() in host.waiters())
     generous.release()
-    checkout = threads.submit(host.engine(2).connect)
-    eventually(lambda: host.holders() == {generous.pid: 2} and os.getpid() in host.waiters())
-    assert not checkout.done()
-    generous.release()
-    with checkout.result():
-        host.queue_up(generous, "take")
-        assert host.holders() == {generous.pid: 1, os.getpid(): 1}
-    generous.result()
-    assert caplog.text.count("pool_host_limit values [2, 4]; the smallest applies") == 1
+    with first, second.result(20):
+        generous.release()
+        third = threads.submit(strict.connect)
+        eventually(lambda: strict.pool.stats().waiting)
+        generous.take()
+        assert host.holders() == {generous.pid: 2, os.getpid(): 2} and not third.done()
+    third.result(20).close()
+    assert caplog.text.count("pool_host_limit values [2, 4]. The largest caps the group") == 1
+
+
+def test_slots_from_a_larger_limit_still_count_once_that_has_gone(host):
+    generous, strict = host.peer(4), [host.peer(2), host.peer(2)]
+    generous.take(), generous.take()
+    for peer in strict:
+        peer.take()
+    generous.kill()
+
+    with pytest.raises(PoolTimeoutError):
+        host.engine(2, pool_timeout=0.3).connect()
+
+
+def test_a_process_on_the_first_release_shares_the_cap(host):
+    """That release locks one byte a slot, and keeps a record of this form, in a file of this name."""
+    program = """
+import os, struct, sys, time
+fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
+os.pwrite(fd, struct.pack("<IIIIdd", os.getpid(), 2, 1, 0, 0, time.time()), 32)
+for offset in (32, 1 << 30):
+    os.lseek(fd, offset, 0)
+    os.lockf(fd, os.F_TLOCK, 1)
+print(flush=True)
+input()
+os.lseek(fd, (1 << 30) + 1, 0)
+os.lockf(fd, os.F_TLOCK, 1)"""
+    command = [sys.executable, "-c", program, host.directory / f"localhost:{host.db.port}.lock"]
+    with subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE) as old:
+        old.stdout.readline()
+        with host.engine(2).connect():
+            with pytest.raises(PoolTimeoutError, match=str(old.pid)):
+                host.engine(2, pool_timeout=0.3).connect()
+            assert b"BlockingIOError" in old.communicate(b"\n")[1]
 
 
 def test_the_limit_of_an_unused_pool_binds_nobody(host):

@@ -8,6 +8,7 @@ import pytest
 from sqlalchemy import event
 
 from sqla_smartpool import PoolTimeoutError
+from sqla_smartpool.hostlimit.lockfile import survey
 from tests.support.waiting import eventually
 
 
@@ -166,3 +167,54 @@ def test_zero_timeout_spares_the_caller_whose_connection_is_opening(host, thread
         engine.connect()
     may_connect.set()
     first.result().close()
+
+
+def test_a_connect_that_the_limit_left_no_time_for_does_not_blame_the_network(
+    host, holder, relay, engines, threads
+):
+    engine = engines(
+        host.db.url(port=relay.port),
+        **host.options(1, pool_timeout=1.5, pool_host_group=f"localhost:{host.db.port}"),
+    )
+    relay.silence_all()
+    checkout = threads.submit(engine.connect)
+    eventually(
+        lambda: any(
+            seconds > 0.9
+            for group in survey(str(host.directory))
+            for seconds in group.waiters.values()
+        )
+    )
+    holder.kill()
+
+    error = checkout.exception(20)
+    assert error.phase == "host limit" and "network" not in str(error)
+
+
+def test_a_limit_that_makes_a_process_reconnect_all_the_time_is_warned_of_once(host, caplog):
+    engine, other = host.engine(1), host.peer(1)
+    for _ in range(13):
+        engine.connect().close()
+        other.run()
+
+    [warning] = caplog.messages
+    assert "PgBouncer" in warning
+
+
+def test_processes_that_each_hold_one_and_need_two_fail_only_one(host):
+    crowd = [host.peer(3) for _ in range(6)]
+    for peer in crowd[:3]:
+        peer.take()
+    for peer in crowd[3:]:
+        host.queue_up(peer, "take_two")
+    for peer in crowd[:3]:
+        peer.begin("take_two")
+    errors = []
+    for peer in crowd:
+        try:
+            peer.result()
+        except PoolTimeoutError as error:
+            errors.append(error)
+
+    [error] = errors
+    assert error.phase == "deadlock" and str(error).count("worker.py:") == 2

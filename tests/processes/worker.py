@@ -37,6 +37,14 @@ class Worker:
     def release(self):
         self.held.pop().close()
 
+    def take_two(self):
+        try:
+            while len(self.held) < 2:
+                self.take()
+        finally:
+            while self.held:
+                self.release()
+
     def run(self, statement="SELECT pg_backend_pid()"):
         with self.engine.begin() as connection:
             return connection.scalar(text(statement))

@@ -59,6 +59,14 @@ class Relay:
         """Silence new flows too. Then `silence_open()` lets only later ones through."""
         self._call("silence", True)
 
+    def drop_packets(self):
+        """Like `silence_open`, but the relay's host doesn't even acknowledge. Linux only."""
+        self._call("drop_packets")
+
+    def stop_reading(self):
+        """As a live server that is busy: open flows fill up, but are still acknowledged."""
+        self._call("stop_reading")
+
     def refuse(self):
         """Refuse new flows. Open ones go on."""
         self._call("refuse")

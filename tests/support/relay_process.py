@@ -2,6 +2,8 @@
 
 import asyncio
 import collections
+import contextlib
+import ctypes
 import json
 import os
 import select
@@ -12,6 +14,7 @@ import struct
 import sys
 
 CLOSE = None
+SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
 
 
 class PreciseSelector(selectors.DefaultSelector):
@@ -131,6 +134,7 @@ class Relay:
         self.address, self.target = address, target
         self.listener = None
         self.open = set()
+        self.dropping = []
         self.silenced = set()  # Their server's end outlives the client's.
         self.silence_new = False
         self.reply_delay = self.connect_delay = 0
@@ -162,12 +166,32 @@ class Relay:
         for flow in self.silenced:
             flow.silence()
 
+    async def do_drop_packets(self):
+        # One instruction of a packet filter: return 0, which keeps none of the packet.
+        program = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
+        for flow in self.open:
+            sock = flow.client.transport.get_extra_info("socket")
+            sock.setsockopt(
+                socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(program))
+            )
+            self.dropping.append(sock)
+        await self.do_silence(False)
+
+    async def do_stop_reading(self):
+        for flow in self.open:
+            flow.client.transport.pause_reading()
+
     async def do_refuse(self):
         self.listener.close()
 
     async def do_heal(self):
         self.silence_new = False
         self.reply_delay = self.connect_delay = 0
+        while self.dropping:
+            with contextlib.suppress(OSError):  # The flow has been closed.
+                self.dropping.pop().setsockopt(socket.SOL_SOCKET, SO_DETACH_FILTER, 0)
+        for flow in self.open:
+            flow.client.transport.resume_reading()
         while self.silenced:
             self.silenced.pop().resume()
         if self.listener is None or not self.listener.is_serving():
