@@ -205,6 +205,7 @@ class SmartPool(PoolBase):
                     self.logger.debug("Connection %r checked out from pool", record.raw_connection)
                 if listeners.checkout or listeners.class_checkout:
                     self.dispatch.checkout(record.raw_connection, record, lease)
+                    manager.sessions.after_checkout_listeners(record)
                 return lease
             except BaseException as error:
                 rejected = lease.record is not None and isinstance(error, exc.DisconnectionError)
@@ -454,7 +455,7 @@ def _find_good_connection(
                 raise manager.locked(manager.timeout_error, waiter.caller, "ping")
             slot = _wait(manager, waiter, signal, _join_queue(manager, waiter, slot, again=True))
     except BaseException:
-        manager.locked(ledger.forget, waiter)
+        manager.locked(ledger.leave_queue, waiter)
         raise
 
 
@@ -515,7 +516,7 @@ def _sleep(
         now, wake_at = clock(), min(waiter.alarm, waiter.deadline, upkeep_at, until)
         if wake_at <= now:
             return
-        if not waiter.connects:
+        if not (waiter.connects and manager.locked(manager.ledger.is_connecting_for, waiter)):
             signal.wait(wake_at - now)
             continue
         # A connect makes no progress while this process or its loop is stalled, so that time

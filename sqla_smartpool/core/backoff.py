@@ -47,7 +47,7 @@ class Backoff:
         self.failure = None if failure is Failure.FATAL else failure
         if failure is Failure.FULL:
             self.full_until = now + _SPARE_PAUSE
-        elif failure is Failure.LOGIN:
+        elif failure is Failure.LOGIN and now >= self.login_at:
             self.login_at = now + _LOGIN_DELAYS[min(self._refused_logins, len(_LOGIN_DELAYS) - 1)]
             self._refused_logins += 1
         if failure is Failure.DOWN:

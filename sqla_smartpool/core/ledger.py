@@ -267,11 +267,10 @@ class Ledger:
 
     def leave_queue(self, waiter: Waiter) -> None:
         self.waiters.pop(waiter, None)
+        waiter.job = waiter.error = None  # An error would keep the caller's frames alive.
 
     def forget(self, waiter: Waiter) -> None:
-        """Its checkout is over, but a job may still refer to it."""
-        self.leave_queue(waiter)
-        waiter.job = waiter.error = None  # An error would keep the caller's frames alive.
+        """It has been served, but a job may still refer to it."""
         waiter.ticket = _NO_TICKET  # A ticket that outlives its lease reports it as dropped.
 
     def set_alarm(self, when: float) -> None:
@@ -643,7 +642,8 @@ class Ledger:
             self.spares_runtime = next(others, None)
         for slot in [slot for slot in self.slots if slot.runtime is runtime]:
             self.retire(slot, Reason.LOOP_ENDED)
-            if slot.state is IDLE or runtime.closed:
+            is_lent = isinstance(slot.holder, Ticket) and slot.holder.caller
+            if slot.state is IDLE or (runtime.closed and not is_lent):
                 self.discard(slot, Reason.LOOP_ENDED, now)
         for waiter in [w for w in self.waiters if w.runtime is runtime and runtime.closed]:
             del self.waiters[waiter]
@@ -703,6 +703,9 @@ class Ledger:
         """The checkouts that have been lent a connection."""
         holders = (slot.holder for slot in self.slots)
         return [holder for holder in holders if isinstance(holder, Ticket) and holder.caller]
+
+    def is_connecting_for(self, waiter: Waiter) -> bool:
+        return any(job.waiter is waiter for job in self.working.values())
 
     def is_holder(self, caller: object) -> bool:
         return any(ticket.caller == caller for ticket in self.holders())

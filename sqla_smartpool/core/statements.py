@@ -7,7 +7,7 @@ recognised is taken to be capable of anything. Every pattern here takes linear t
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import NamedTuple
 
 from sqla_smartpool.core import functions
@@ -19,14 +19,15 @@ LOCKS_SESSION = 4  # It takes or frees a session advisory lock.
 PREPARES = 8  # It is a PREPARE.
 UNKNOWN = 16
 UNPIPELINED = 32  # It is not one ordinary statement, so it must be sent by itself.
+COMMITS = 64
 ANYTHING = WRITES | CHANGES_SESSION | UNKNOWN
 
-_MOST_CACHED, _LONGEST_CACHED = 2000, 16_384
+_MOST_CACHED, _LONGEST_CACHED, _LONGEST_LOG = 2000, 16_384, 100
 _ORDINARY = {"select": 0, "with": 0, "values": 0, "table": 0}
 _ORDINARY |= dict.fromkeys(["insert", "update", "delete", "merge"], WRITES)
 # These last no longer than the transaction, whatever their effect on the data.
 _TRANSACTIONAL = re.compile(
-    r"(begin|start|commit|end|rollback|abort|savepoint|release|prepare transaction|lock|notify"
+    r"(begin|start|rollback|abort|savepoint|release|prepare transaction|lock|notify"
     r"|truncate|copy|explain|declare|fetch|move|close|set (transaction|constraints))\b"
 )
 _CERTAIN_CHANGE = re.compile(
@@ -44,9 +45,10 @@ _NOT_SQL = re.compile(
       | --[^\n\r]*
       | (?P<comment>/\*.*?(?:\*/|\Z))
       | (?<![\w$])\$(?P<tag>(?!\d)\w*)\$.*?(?:\$(?P=tag)\$|\Z)
-      | %\([^()]*\)[sbt]""",
+    """,
     re.VERBOSE | re.DOTALL,
 )
+_PARAMETER = re.compile(r"%\([^()]*\)[sbt]")
 # A name and its list of columns, which looks like a call: of an insert, an alias or a WITH.
 _COLUMN_LIST = re.compile(
     r"""\b(?:into|as|copy)\ [\w$."]+\ ?\(
@@ -63,15 +65,15 @@ class Verdict(NamedTuple):
     change: str = ""  # What it is sure to leave in the session. It never holds a value.
 
 
-class _Verdicts(dict[str, Verdict]):
-    """The short statements seen lately. Looking one up calls no Python code."""
+class _Verdicts(dict[object, Verdict]):
+    """The statements seen lately. Looking a short one up calls no Python code."""
 
     def __missing__(self, sql: str) -> Verdict:
-        verdict = _judge(sql)
-        if len(sql) <= _LONGEST_CACHED:
-            if len(self) >= _MOST_CACHED:
-                self.clear()
-            self[sql] = verdict
+        key = sql if len(sql) <= _LONGEST_CACHED else (len(sql), hash(sql))
+        verdict = self.get(key) or _judge(sql)
+        if len(self) >= _MOST_CACHED:
+            self.clear()
+        self[key] = verdict
         return verdict
 
 
@@ -80,7 +82,7 @@ judge = _verdicts.__getitem__
 
 
 def _judge(sql: str) -> Verdict:
-    code = " ".join(_NOT_SQL.sub(_placeholder, sql.lower()).split())
+    code = " ".join(_NOT_SQL.sub(_placeholder, _PARAMETER.sub("?", sql.lower())).split())
     code = code.replace(" .", ".").replace(". ", ".").replace("pg_catalog.", "")
     if "/*" in code:
         return Verdict(ANYTHING | UNPIPELINED)
@@ -102,7 +104,8 @@ def _judge_command(statement: str) -> Verdict:
     verb = re.split(r"\W", statement, maxsplit=1)[0]
     if "temp" in statement and _TEMPORARY.search(statement):
         is_certain = not statement.startswith(("drop", "select", "insert", "update", "delete"))
-        return Verdict(ANYTHING | UNPIPELINED, "a temporary table" if is_certain else "")
+        lasts = is_certain and "on commit drop" not in statement
+        return Verdict(ANYTHING | UNPIPELINED, "a temporary table" if lasts else "")
     if verb in _ORDINARY:
         effects = _ORDINARY[verb] or (WRITES if _WRITING_WORD.search(statement) else 0)
         return Verdict(ANYTHING if effects and "pg_settings" in statement else effects)
@@ -112,6 +115,8 @@ def _judge_command(statement: str) -> Verdict:
         return Verdict(WRITES)
     if verb == "declare" and " with hold " in statement:
         return Verdict(WRITES | CHANGES_SESSION | UNPIPELINED, "a cursor WITH HOLD")
+    if verb in ("commit", "end"):
+        return Verdict(WRITES | UNPIPELINED | COMMITS)
     if _TRANSACTIONAL.match(statement):
         return Verdict(WRITES | UNPIPELINED | (ANYTHING if " execute " in statement else 0))
     if match := _CERTAIN_CHANGE.match(statement):
@@ -146,7 +151,6 @@ class Activity:
     def __init__(self) -> None:
         self.watched = False  # Whether its statements can be seen at all.
         self.before_next_statement: Callable[[], None] | None = None  # Any thread may set it.
-        self.log: list[str] | None = None  # While it is being set up: its statements and values.
         self.transaction_effects = 0  # A transaction can outlast a return.
         self.clear()
 
@@ -157,17 +161,29 @@ class Activity:
         self.change = self.committed_change = ""
         self.refused_write = self.session_was_reset = False
         self.round_trips_saved = 0
+        self.log: list[tuple[str, str]] = []  # What may have changed the session, with its values.
 
-    def note(self, sql: object, values: object = None) -> None:
+    def note(self, sql: object, values: tuple[object, ...] = ()) -> None:
         """Anything but text counts as unknown."""
         effects, change = judge(sql) if isinstance(sql, str) else (ANYTHING, "")
         self.used = True
-        if effects:
-            self.effects |= effects
-            self.transaction_effects |= effects
-            self.change = change or self.change
-            if self.log is not None:
-                self.log.append(f"{sql} {values!r}")
+        self.effects |= effects
+        self.transaction_effects |= effects
+        if effects & CHANGES_SESSION and isinstance(sql, str):
+            shown = (
+                repr(values)[:_LONGEST_CACHED]
+                if any(isinstance(v, Sized) and len(v) for v in values)
+                else ""
+            )
+            self.change = change or (
+                "set_config" if "set_config" in sql and "False" in shown else self.change
+            )
+            self.log = [*self.log[-_LONGEST_LOG:], (sql[:_LONGEST_CACHED], shown)]
+        if effects & COMMITS:
+            self.committed_change = self.change or self.committed_change
+
+    def logged_text(self) -> str:
+        return " ".join(f"{sql} {values}" for sql, values in self.log)
 
     def expose(self) -> None:
         self.exposed = True

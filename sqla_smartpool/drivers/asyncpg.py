@@ -81,7 +81,7 @@ class Asyncpg(Postgres):
         return self.has_rows(connection, "SELECT 1")
 
     def has_rows(self, connection: Any, *statements: str) -> bool:
-        status = _await(connection, connection.driver_connection.execute("; ".join(statements)))
+        status = _await(connection, connection.driver_connection.execute("\n;".join(statements)))
         return bool(status.startswith("SELECT") and status != "SELECT 0")
 
     def query(self, connection: Any, sql: str, name: str = "") -> Sequence[Sequence[Any]]:

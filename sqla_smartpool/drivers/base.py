@@ -107,7 +107,7 @@ class Driver:
 
     def has_rows(self, connection: Any, *statements: str) -> bool:
         """Run statements in one round trip. Only the last may return rows: True if it did."""
-        return bool(self.query(connection, "; ".join(statements)))
+        return bool(self.query(connection, "\n;".join(statements)))
 
     def is_refused_write(self, error: BaseException) -> bool:
         return False

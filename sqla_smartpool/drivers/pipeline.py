@@ -22,6 +22,7 @@ from psycopg import generators, pq, waiting
 from sqlalchemy.util import await_only
 
 from sqla_smartpool.core.statements import CHANGES_SESSION, UNPIPELINED, Activity, judge
+from sqla_smartpool.runtime.interrupts import raise_if_interrupted
 from sqla_smartpool.runtime.loops import in_greenlet
 from sqla_smartpool.runtime.sockets import wait_readable
 
@@ -78,11 +79,19 @@ class Pipeline:
 
     def cursor_mixins(self, base: Any) -> tuple[type, ...]:
         """What a subclass of this cursor class needs, to send BEGIN with its statement."""
-        if any(getattr(base, name) is not getattr(psycopg.Cursor, name) for name in CURSOR_NAMES):
-            return ()
         pipeline = self
 
-        class Pipelined:
+        class Streaming:
+            __slots__ = ()
+
+            def stream(self, *args: Any, **kwargs: Any) -> Any:
+                pipeline.collect()  # This one method looks at the cursor's own `pgconn`.
+                return base.stream(self, *args, **kwargs)
+
+        if any(getattr(base, name) is not getattr(psycopg.Cursor, name) for name in CURSOR_NAMES):
+            return (Streaming,)
+
+        class Pipelined(Streaming):
             __slots__ = ()
 
             def _execute_gen(self, *args: Any, **options: Any) -> Steps:
@@ -137,17 +146,18 @@ class Pipeline:
         try:
             yield from cursor._start_query(query)  # It sees a command under way, so sends no BEGIN.
             converted = cursor._convert_query(query, params)
-        except Exception:  # Without a pipeline, the transaction would have begun by now.
+            how, name = cursor._get_prepared(converted, options.get("prepare"))
+            if not name:
+                cursor._execute_send(converted, force_extended=True, binary=options.get("binary"))
+            else:
+                if how.name == "SHOULD":
+                    cursor._send_prepare(name, converted)
+                cursor._send_query_prepared(name, converted, binary=options.get("binary"))
+        except Exception as error:  # Without a pipeline, the transaction would have begun by now.
+            raise_if_interrupted(error)
             pgconn.pipeline_sync()
             yield from self._read_replies(1 + owed)
             raise
-        how, name = cursor._get_prepared(converted, options.get("prepare"))
-        if not name:
-            cursor._execute_send(converted, force_extended=True, binary=options.get("binary"))
-        else:
-            if how.name == "SHOULD":
-                cursor._send_prepare(name, converted)
-            cursor._send_query_prepared(name, converted, binary=options.get("binary"))
         pgconn.pipeline_sync()
         results = yield from self._read_replies(1 + owed)
 

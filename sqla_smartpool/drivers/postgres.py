@@ -139,8 +139,7 @@ class Libpq(Postgres):
         return {"fallback_application_name": name}  # The environment or a service file wins.
 
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
-        params = arguments.params
-        dsn = " ".join(map(str, [*arguments.args, params.get("dsn"), params.get("conninfo")]))
+        params, dsn = arguments.params, _dsn(arguments)
         users_own = any(
             name in params or name in dsn or f"PG{name.upper()}" in os.environ
             for name in ("connect_timeout", "service")  # A service file may have a timeout in it.
@@ -150,6 +149,12 @@ class Libpq(Postgres):
     def failover_attempts(self, arguments: Arguments, seconds: float) -> list[Attempt]:
         """libpq gives each host the whole of `connect_timeout`, which is at least 2."""
         params = arguments.params
-        hosts = listed(params.get("host") or params.get("hostaddr") or os.environ.get("PGHOST"))
+        in_dsn = re.search(r"(?:\bhost=|://(?:[^@/]*@)?)([^/?\s]+)", _dsn(arguments))
+        named = params.get("host") or params.get("hostaddr") or (in_dsn and in_dsn[1])
+        hosts = listed(named or os.environ.get("PGHOST"))
         share = max(2, int(seconds / len(hosts)))
         return [({"connect_timeout": share}, share)] if hosts[1:] else []
+
+
+def _dsn(arguments: Arguments) -> str:
+    return " ".join(map(str, [*arguments.args, *map(arguments.params.get, ("dsn", "conninfo"))]))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 HOLDS_LOCK = "SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid() LIMIT 1"
@@ -16,7 +17,9 @@ OBJECTS = """
         'DROP %s IF EXISTS pg_temp.%I CASCADE',
         CASE relkind WHEN 'v' THEN 'VIEW' WHEN 'S' THEN 'SEQUENCE' ELSE 'TABLE' END, relname)
     FROM pg_class WHERE pg_my_temp_schema() <> 0 AND relnamespace = pg_my_temp_schema()
-        AND relkind IN ('r', 'p', 'v', 'S')"""
+        AND relkind IN ('r', 'p', 'v', 'S')
+    UNION ALL SELECT 'object', '', format('DROP ROUTINE IF EXISTS %s CASCADE', oid::regprocedure)
+    FROM pg_proc WHERE pg_my_temp_schema() <> 0 AND pronamespace = pg_my_temp_schema()"""
 
 # The rest of the session, each part with the statement that restores it. The roles come last,
 # as they may lack the right to change a setting. pg_settings never lists a custom setting, so
@@ -25,7 +28,7 @@ _SNAPSHOT = """
     WITH listed AS (SELECT name, setting, source FROM pg_settings), settings AS (
         SELECT name, setting FROM listed WHERE source = 'session' AND name !~ '^transaction_'
         UNION ALL SELECT name, current_setting(name, true) FROM ({custom}) AS custom (name)
-        WHERE CASE WHEN name NOT IN (SELECT name FROM listed)
+        WHERE CASE WHEN name ~ '[.]' AND name NOT IN (SELECT name FROM listed)
             THEN current_setting(name, true) <> '' END
     )
     SELECT '1 setting', name, format('SELECT 1 WHERE pg_catalog.set_config(%L, %L, false) IS NULL',
@@ -36,57 +39,95 @@ _SNAPSHOT = """
     UNION ALL SELECT 'lock', '', '' FROM ({lock}) AS held
     UNION ALL {objects}"""
 _SET_IN_FUNCTIONS = r"""
-    UNION SELECT (regexp_matches(
-        prosrc, $$\mset(?:_config|\s+session)?\W+(\w+(?:\.\w+)+)$$, 'gi'))[1]
+    UNION SELECT lower((regexp_matches(
+        prosrc, $$\mset(?:_config|\s+session)?\W+(\w+(?:\.\w+)*)$$, 'gi'))[1])
     FROM pg_proc WHERE oid >= 16384"""
-_CUSTOM_NAME = re.compile(r"(?<![\w.])[a-z_]\w{0,62}(?:\.\w{1,63}){1,3}(?![\w.])")
+_SET_IN_SESSION = " UNION SELECT name FROM pg_settings WHERE source = 'session'"
+_RESET_NAMED = """
+    SELECT 1 FROM ({names}) AS named (name) WHERE CASE
+        WHEN name = 'role' OR name IN (SELECT unnest(ARRAY[name, lower(name)]) FROM pg_settings
+            WHERE source = 'session' AND name !~ '^transaction_')
+        THEN set_config(name, NULL, false) IS NULL
+        WHEN name !~ '[.]' OR name IN (SELECT name FROM pg_settings) THEN false
+        WHEN current_setting(name, true) <> '' THEN set_config(name, NULL, false) IS NULL
+    END"""
+_NAME = re.compile(r"(?<![\w.])[a-z_]\w{0,62}(?:\.\w{1,63}){0,3}(?![\w.])")
+_MODES = [f"default_transaction_{mode}" for mode in ("isolation", "read_only", "deferrable")]
+# Other words for a setting, in the statements that change it.
+_ALIASES = {"schema": ["search_path"], "zone": ["timezone"], "names": ["client_encoding"]}
+_ALIASES |= {"characteristics": _MODES}
 # A pooler sets these for each client itself, on whichever server connection it gets.
-_KEPT_BY_POOLERS = "application_name client_encoding datestyle standard_conforming_strings timezone"
-
-# Unlike DISCARD ALL, this leaves advisory locks and the driver's prepared statements alone.
-_RESET = ["RESET ALL", "SET SESSION AUTHORIZATION DEFAULT", "RESET ROLE", "UNLISTEN *"]
-_RESET += ["DISCARD SEQUENCES"]
+_KEPT_BY_POOLERS = {"application_name", "client_encoding", "datestyle", "intervalstyle", "timezone"}
+_KEPT_BY_POOLERS |= {"standard_conforming_strings"}
+_RESET_ROLES = ["SET SESSION AUTHORIZATION DEFAULT", "RESET ROLE"]
 
 
-def snapshot_query(set_up: str, *, search_functions: bool) -> str:
-    """`set_up` is whatever is known of the text that set the session up."""
-    names = ",".join(set(_CUSTOM_NAME.findall(set_up.lower().replace('"', ""))))
-    custom = f"SELECT unnest('{{{names}}}'::text[])" + _SET_IN_FUNCTIONS * search_functions
+def names_in(text: str) -> set[str]:
+    """Every word that could be the name of a setting."""
+    words = set(_NAME.findall(text.lower().replace('"', "")))
+    return words.union(*(_ALIASES.get(word, ()) for word in words))
+
+
+def _as_rows(names: Iterable[str], *, search_functions: bool) -> str:
+    listed = ",".join(f'"{name}"' for name in names)
+    return f"SELECT unnest('{{{listed}}}'::text[])" + _SET_IN_FUNCTIONS * search_functions
+
+
+def snapshot_query(names: set[str], *, search_functions: bool) -> str:
+    custom = _as_rows((name for name in names if "." in name), search_functions=search_functions)
     return _SNAPSHOT.format(custom=custom, lock=HOLDS_LOCK, objects=OBJECTS)
+
+
+class Scope(enum.Enum):
+    """Which settings a reset may return to their defaults, before it restores the session's own."""
+
+    ALL = enum.auto()
+    # The set-up may have made custom settings whose names the pool can't learn.
+    ALL_BUT_UNNAMED_CUSTOM = enum.auto()
+    # A pooler's server connection also has the pooler's own settings, and other clients'.
+    NAMED = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
 class Session:
+    scope: Scope
     restore: list[str]
     objects: frozenset[str]
     listens: bool
     holds_lock: bool
 
     @classmethod
-    def from_snapshot(cls, rows: Sequence[Sequence[str]], only_named_in: str | None) -> Session:
-        """A pooler's server connection may show what another client left on it. So there, only
-        what the text `only_named_in` speaks of is taken for this session's own."""
-        if only_named_in is not None:
-            named = f"{_KEPT_BY_POOLERS} {only_named_in.lower()}"
-            named = named.replace("schema", "search_path")
-            rows = [row for row in rows if (row[1] or "?").lower() in named or _is_mode(row, named)]
+    def from_snapshot(
+        cls, rows: Sequence[Sequence[str]], scope: Scope, only: set[str] | None
+    ) -> Session:
+        """`only` names the settings to take for this session's own, where it is shared."""
+        if only is not None:
+            rows = [row for row in rows if row[1].lower() in only | _KEPT_BY_POOLERS]
         return cls(
+            scope,
             restore=[sql for kind, _, sql in sorted(map(tuple, rows)) if kind[0].isdigit()],
             objects=frozenset(sql for kind, _, sql in rows if kind == "object"),
             listens=any(kind == "4 channel" for kind, _, _ in rows),
             holds_lock=any(kind == "lock" for kind, _, _ in rows),
         )
 
-    def reset_statements(self, objects_now: set[str]) -> list[str]:
-        """`objects_now` may be left empty if there were none at first, and no PREPARE has run."""
-        removals = objects_now - self.objects
-        return [
-            *_RESET,
-            *removals,
+    def reset_statements(
+        self, objects: set[str], changes: str | None, calls_unknown: bool
+    ) -> list[str]:
+        """Unlike DISCARD ALL, they leave advisory locks and the driver's prepared statements alone.
+
+        `changes` is the text of the holder's statements. With None, every setting is reset.
+        `objects` may be left empty if there were none at first, and no PREPARE has run.
+        """
+        if changes is None or self.scope is Scope.ALL:
+            settings = ["RESET ALL", *_RESET_ROLES]
+        else:
+            names, shared = names_in(changes), self.scope is Scope.NAMED
+            rows = _as_rows(names, search_functions=calls_unknown) + _SET_IN_SESSION * (not shared)
+            roles = _RESET_ROLES * (not shared or "authorization" in names)
+            settings = [*roles, _RESET_NAMED.format(names=rows)]
+        removals = [
+            *(objects - self.objects),
             *([] if self.objects else ["CLOSE ALL", "DISCARD TEMP"]),
-            *self.restore,
         ]
-
-
-def _is_mode(row: Sequence[str], named: str) -> bool:
-    return row[1].startswith("default_transaction_") and "characteristics" in named
+        return [*settings, "UNLISTEN *", "DISCARD SEQUENCES", *removals, *self.restore]

@@ -49,8 +49,8 @@ class SQLite(InProcess):
             return None
         return InheritedConnectionError(
             "This process was forked while its parent was using this SQLite database, so in WAL "
-            "mode a write from here could be lost. End the parent's transactions and close its "
-            "results before the fork, or start the child with the 'spawn' method."
+            "mode a write from here could be lost. Have the parent return its connections "
+            "before the fork, or start the child with the 'spawn' method."
         )
 
     def inherit(self, connection: Any, notes: Notes | None, *, in_use: bool) -> None:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 # Parameters with which a driver calls the user's code while it connects.
 _CALLBACKS = ("connection_factory", "connection_class", "async_creator_fn", "password")
+# A worker's connect may last this many times as long as its slot, so that a late one can be used.
+_LATE = 4
 _DNS_OUTAGE = re.compile(r"Temporary failure in name res|\[Errno -3\]|' \(-3\)|address: Try again")
 
 
@@ -43,8 +45,7 @@ class Connector:
         self.server = known or type(self._driver)  # Pools with the same one may share a server.
         self._network_timeout = options.pool_network_timeout
         self._on_worker = manager.has_workers and manager.driver.connects_on_worker
-        # Long after the pool has given a connect's slot away, so that a late one can still be used.
-        self._connect_limit = math.ceil(4 * options.io_timeout)
+        self._connect_limit = math.ceil(options.io_timeout)
         self._checkout_limit = min(options.pool_timeout or NEVER, options.io_timeout)
         self._always_needs_caller = not (
             self._factory.is_stock and self.worker_can_connect(Arguments([], self._factory.params))
@@ -94,7 +95,9 @@ class Connector:
 
     def connect(self, record: Record, arguments: Arguments, *, on_worker: bool) -> None:
         """The driver's own connect. If the user has set a timeout, the pool adds none."""
-        timeouts = self._driver.timeouts(arguments, self._connect_limit)
+        timeouts = self._driver.timeouts(
+            arguments, self._connect_limit * (_LATE if on_worker else 1)
+        )
         hurried = (
             self._driver.failover_attempts(arguments, self._checkout_limit) if timeouts else []
         )
@@ -125,7 +128,7 @@ class Connector:
     ) -> contextlib.AbstractContextManager[None]:
         if on_worker and self._driver.needs_cancelling:
             return time_limit(
-                max(self._connect_limit, arguments.params.get("connect_timeout") or 0)
+                max(_LATE * self._connect_limit, arguments.params.get("connect_timeout") or 0)
             )
         return contextlib.nullcontext()
 
@@ -181,12 +184,19 @@ class Connector:
             fd = -1
         record.socket = Socket(fd) if fd >= 0 else None
 
+    def set_up_runs_users_code(self) -> bool:
+        """The first also runs the dialect's own statements, past the user's listeners and logs."""
+        is_stock = self._manager.engine.is_set_up and compat.is_sqlalchemys(
+            self._dialect.on_connect
+        )
+        return not is_stock or bool(self._manager.listeners.users_at_connect())
+
     def set_up(self, record: Record) -> None:
         """The last step of a connect: the `connect` listeners."""
         sessions, factory = self._manager.sessions, self._factory
-        record.activity.log = []
         sessions.watch(record)
         record.run_connect_listeners()
+        self._manager.engine.is_set_up = True
         own_code = factory.listeners if factory.is_stock else [factory.creator]
         sessions.note_baseline(record, own_code + self._manager.listeners.users_at_connect())
         try:

@@ -12,6 +12,7 @@ Observer = Callable[[str, float], None]
 class EngineState:
     def __init__(self) -> None:
         self.has_connected = False
+        self.is_set_up = False  # Whether a connection has been through the `connect` listeners.
         self.listening = False  # Whether the dialect has the pool's `handle_error` listener.
         self.warned_of_reset = self.warned_of_churn = False
         self.observers: list[Observer] = []

@@ -139,8 +139,13 @@ class HealthCheck:
                 answer = custom(record.raw_connection)
                 answer = await_only(answer) if inspect.isawaitable(answer) else answer
                 alive = answer is None or bool(answer)
-                if self._options.pool_reset_on_return:  # It may have begun a transaction.
-                    self._dialect.do_rollback(record.raw_connection)
+            # The user's ping, or an unknown driver's, may have begun a transaction.
+            if (
+                alive
+                and (custom or not self._driver.connects_on_worker)
+                and self._options.pool_reset_on_return
+            ):
+                self._dialect.do_rollback(record.raw_connection)
         except Exception as error:
             raise_if_interrupted(error)
             was_cut = record.slot.health is LOST

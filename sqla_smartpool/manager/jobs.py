@@ -148,7 +148,7 @@ class Jobs:
     def _runs_listeners(self, job: Job) -> bool:
         """If not, the checkout that gets the connection runs them."""
         is_spare = job.waiter is None and self._ledger.options.pool_min_idle > 0
-        return job.by_caller or is_spare or not self._manager.listeners.users_at_connect()
+        return job.by_caller or is_spare or not self._connector.set_up_runs_users_code()
 
     def _report_failure(self, job: Job, failure: Failure, error: BaseException) -> None:
         def fail_callers() -> bool:

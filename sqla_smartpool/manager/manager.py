@@ -178,12 +178,17 @@ class PoolManager:
         if deadline and deadline.at <= self.ledger.wake_at:
             self.schedule_upkeep()
 
-    def with_deadline(self, record: Record, work: Callable[..., T], *args: Any) -> T:
+    def with_deadline(
+        self, record: Record, work: Callable[..., T], *args: Any, seconds: float | None = None
+    ) -> T:
         """For I/O on a held connection that takes a live server no time."""
-        # Upkeep runs every tick while a slot is held, so the timer needn't be told.
         try:
             with self.lock:
-                self.ledger.set_deadline(record.slot, Deadline(clock() + self._io_timeout))
+                self.ledger.set_deadline(
+                    record.slot, Deadline(clock() + (seconds or self._io_timeout))
+                )
+            if seconds:  # Otherwise the timer will see it in time, at its next tick.
+                self.schedule_upkeep()
             return work(*args)
         finally:
             with self.lock:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from sqla_smartpool.core.slot import Reason
-from sqla_smartpool.core.statements import CHANGES_SESSION, LOCKS_SESSION
+from sqla_smartpool.core.statements import CHANGES_SESSION, LOCKS_SESSION, UNPIPELINED, judge
 from sqla_smartpool.manager.session import autocommits
 from sqla_smartpool.options import Options
 from sqla_smartpool.runtime.interrupts import raise_if_interrupted, was_sent_from_outside
@@ -33,12 +33,10 @@ class Reset:
         """A connection that fails here is closed. Only a listener's or the caller's error shows."""
         manager, listeners, activity = self._manager, self._listeners, record.activity
         usable = not (collecting and manager.is_async)  # The collector can't await.
-        in_listener = has_listeners = bool(listeners.reset or listeners.class_reset)
+        in_listener, listeners_sets = bool(listeners.reset or listeners.class_reset), None
         try:
-            if has_listeners:
-                holders_effects = activity.effects  # What a listener sets is meant to stay.
-                record.announce_reset(was_reset, usable=usable)
-                activity.effects = holders_effects | activity.effects & LOCKS_SESSION
+            if in_listener:
+                listeners_sets = self._run_listeners(record, was_reset, usable)
                 in_listener = False
             if not usable:
                 record.forget_settings()
@@ -56,7 +54,7 @@ class Reset:
                 or self._sessions.always
                 or (touched and self._fingerprint(record.raw_connection) != baseline.fingerprint)
             ):
-                self._sessions.restore(record, baseline, had_settings, has_listeners)
+                self._sessions.restore(record, baseline, had_settings, listeners_sets)
             if activity.refused_write:
                 self._leave_if_demoted(record)
         except BaseException as error:
@@ -67,6 +65,18 @@ class Reset:
             if not is_connections and (in_listener or was_sent_from_outside(error)):
                 raise
             manager.logger.error("Exception during reset or similar", exc_info=True)
+
+    def _run_listeners(self, record: Record, was_reset: bool, usable: bool) -> list[str]:
+        """What they do calls for no reset. Returns their SET statements, to repeat after one."""
+        activity = record.activity
+        effects, log, change, activity.log = activity.effects, activity.log, activity.change, []
+        record.announce_reset(was_reset, usable=usable)
+        sets = [
+            sql for sql, values in activity.log if judge(sql).change[:4] == "SET " and not values
+        ]
+        activity.effects = effects | activity.effects & LOCKS_SESSION
+        activity.log, activity.change = log, change
+        return [sql for sql in sets if not judge(sql).effects & UNPIPELINED and "%" not in sql]
 
     def _needs_rollback(self, record: Record) -> bool:
         """False only where it would do nothing, and no code of the user's would miss the call."""

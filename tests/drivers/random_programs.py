@@ -46,6 +46,7 @@ class Program:
         self.steps = [*[self.statement] * 12, *[self.rollback] * 4, self.commit, self.commit]
         self.steps += [self.savepoint, self.many, self.stream, self.copy, self.own_cursor]
         self.steps += [self.status, self.in_pipeline, self.repeat, self.two_phase]
+        self.steps += [self.raw_stream, self.too_many_parameters]
 
     def run(self, checkouts):
         for _ in range(checkouts):
@@ -122,6 +123,16 @@ class Program:
         if not self.engine.dialect.is_async:
             with self.raw.cursor().copy("COPY (TABLE items ORDER BY id) TO STDOUT") as copy:
                 return list(copy.rows())
+
+    def raw_stream(self):
+        self.statement("SELECT 1")
+        self.rollback()
+        if not self.engine.dialect.is_async:
+            return list(self.raw.cursor().stream("SELECT 1"))
+
+    def too_many_parameters(self):
+        if self.random.random() < 0.05:
+            self.connection.exec_driver_sql(f"SELECT 1 IN ({'%s,' * 65_536} 0)", (0,) * 65_536)
 
     def own_cursor(self):
         kind = psycopg.AsyncClientCursor if self.engine.dialect.is_async else psycopg.ClientCursor

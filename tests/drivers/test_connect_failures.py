@@ -358,7 +358,7 @@ def test_while_a_password_is_being_changed_callers_share_the_connections_that_wo
             rig.join(caller)
 
         assert engine.pool.stats().checkouts == 122
-        assert 0 < failures(engine) < 10
+        assert 0 < failures(engine) <= 12  # Those begun together, and a few more.
 
 
 @on(["psycopg", "asyncpg", "pg8000", "pymysql", "aiomysql"])

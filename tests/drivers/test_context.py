@@ -1,6 +1,7 @@
 """A connect for a caller sees that caller's context variables. A spare's sees none."""
 
 from contextvars import ContextVar
+from unittest import mock
 
 import pytest
 from sqlalchemy import event
@@ -27,3 +28,13 @@ def test_only_the_callers_own_connect_sees_its_context(rig, background):
 
     assert seen[0] == "acme"
     assert set(seen[1:]) == {None}
+
+
+@on_every_driver
+def test_the_dialects_own_first_statements_run_in_the_caller(rig):
+    engine = rig.engine()
+    with mock.patch.object(engine.dialect, "initialize", lambda _: callers.append(rig.caller())):
+        callers = []
+        engine.connect().close()
+
+    assert callers == [rig.caller()]

@@ -319,6 +319,86 @@ def test_what_a_reset_listener_sets_stays(rig):
 
     commit(engine, "SELECT 1")
     assert commit(engine, "SHOW app.site") == ("between holders",)
+    commit(engine, "SELECT become('a')")
+    assert commit(engine, "SHOW app.site") == ("between holders",)
+    assert commit(engine, "SHOW app.tenant") == ("",)
+
+
+SITE = "SET app.site = 'mine'"
+
+
+def set_up_unseen(connection):
+    psycopg.ClientCursor(connection).execute(SITE)
+    connection.commit()
+    return connection
+
+
+@on(["psycopg"])
+@pytest.mark.parametrize("how", ["creator", "own cursor", "computed name"])
+@pytest.mark.parametrize("pooled", [False, True])
+def test_a_set_up_that_the_pool_cannot_see_survives_too(rig, pgbouncer, how, pooled):
+    url = pgbouncer(rig.db, "session").url() if pooled else rig.db.url()
+    dsn = url.set(drivername="postgresql").render_as_string(False)
+    creator = {"creator": lambda: set_up_unseen(psycopg.connect(dsn))} if how == "creator" else {}
+    engine = rig.engine(url=url, **ONE, **creator)
+    if how == "own cursor":
+        event.listen(engine, "connect", lambda connection, _: set_up_unseen(connection))
+    elif how == "computed name":
+        at_connect(engine, "SELECT set_config(concat('app.', 'site'), 'mine', false)")
+    clean = commit(engine, STATE)
+    for change in CHANGES:
+        commit(engine, change)
+        assert commit(engine, STATE) == clean, change
+    assert "mine" in clean
+
+
+@on(["psycopg"])
+def test_a_poolers_own_settings_on_its_server_connection_are_left_alone(rig, pgbouncer):
+    pooler = pgbouncer(rig.db, default_pool_size=1)
+    commit(
+        rig.engine(url=pooler.url(), poolclass=None),
+        "SET lock_timeout = '7s'",
+        "SET ROLE pg_monitor",
+    )
+    engine = rig.engine(url=pooler.url())
+    commit(engine, "SELECT become('a')")
+
+    seen = "SELECT current_setting('lock_timeout'), current_user, current_setting('app.tenant')"
+    assert commit(engine, seen) == ("7s", "pg_monitor", "")
+
+
+@on(["psycopg"])
+def test_a_checkout_listeners_own_cursor_and_its_notes_are_undone(rig):
+    engine = rig.engine(**ONE)
+    event.listen(engine, "connect", lambda _, record: record.info.update(notes={}))
+
+    def set_tenant(connection, record, lease):
+        psycopg.ClientCursor(connection).execute("SET app.tenant = %s", ["a"])
+        record.info["notes"]["tenant"] = "a"
+
+    once(engine, "checkout", set_tenant)
+    with engine.connect() as connection:
+        assert (connection.scalar(text("SHOW app.tenant")), connection.info) == ("", {"notes": {}})
+
+
+@on(["psycopg"])
+@pytest.mark.parametrize("how", ["bound scope", "textual commit", "listener's commit"])
+def test_other_certain_changes_are_warned_of_too(rig, caplog, how):
+    def set_up(connection, *_):
+        connection.execute(SITE)
+        connection.commit()
+
+    engine = rig.engine()
+    if how == "listener's commit":
+        event.listen(engine, "checkout", set_up)
+    with engine.connect() as connection:
+        if how == "bound scope":
+            connection.execute(select(func.set_config("app.site", "mine", False)))
+            connection.commit()
+        elif how == "textual commit":
+            connection.exec_driver_sql(SITE), connection.exec_driver_sql("COMMIT")
+
+    assert len(caplog.messages) == 1
 
 
 @on(["psycopg", "asyncpg"])

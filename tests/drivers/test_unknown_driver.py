@@ -1,5 +1,7 @@
 """A driver that the pool has never heard of."""
 
+from unittest import mock
+
 import pytest
 
 from sqla_smartpool import drivers
@@ -33,3 +35,10 @@ def test_real_pings_find_a_killed_connection(rig, options):
     killed = rig.db.kill_backends()
 
     assert rig.use(engine) not in killed
+
+
+def test_its_ping_leaves_no_transaction_open(rig):
+    engine = rig.engine(pool_ping_after=0)
+    rig.use(engine)
+    with mock.patch.object(engine.dialect, "do_rollback") as rollback, engine.connect():
+        assert rollback.call_count == 1

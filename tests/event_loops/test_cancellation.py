@@ -9,8 +9,9 @@ import selectors
 
 import anyio
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, event, text
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession
+from sqlalchemy.util import await_only
 
 from sqla_smartpool.drivers import AsyncPsycopg
 from tests.drivers.rig import on
@@ -311,3 +312,17 @@ def test_a_crowd_that_gives_up_at_once_does_not_start_a_crowd_of_workers(trial):
         await trial.expect_no_harm(engine)
 
     trial.loop.run_until_complete(main())
+
+
+@on(["asyncpg", "aiosqlite"])
+def test_in_a_connect_that_runs_the_users_listeners(trial):
+    engine = trial.engine(pool_recycle=0)
+    for name in ("do_connect", "connect"):
+        event.listen(engine.sync_engine, name, lambda *_: await_only(asyncio.sleep(0)))
+
+    async def attempt(turn):
+        cancelled = await trial.cancel_at(turn, checking_out(engine))
+        await aeventually(lambda: is_quiet(engine.pool), timeout=10)
+        return cancelled
+
+    trial.at_every_turn(attempt)

@@ -248,3 +248,13 @@ def test_one_engines_close_listener_cannot_fail_anothers_checkout(rig, caplog):
 
     assert asyncio.run(use(rig, other))
     eventually(lambda: "ZeroDivisionError" in caplog.text)
+
+
+@on(["psycopg_async"])
+def test_a_held_connection_is_not_taken_when_its_loop_ends(rig):
+    engine = rig.async_engine()
+    held = asyncio.run(engine.connect().start())
+    evict_ended_loops()
+
+    assert asyncio.run(held.run_sync(rig.backend))
+    asyncio.run(held.close())

@@ -56,7 +56,7 @@ def test_the_added_timeout_outlasts_the_pools_own_and_is_cleared(server, driver)
     driver.clear_timeout = Mock()
     lease = server.pool(timeout=20.5).connect()
 
-    assert server.params == {"connect_timeout": 82}
+    assert server.params == {"connect_timeout": 84}
     driver.clear_timeout.assert_called_once_with(lease.dbapi_connection, server.params)
 
 

@@ -26,6 +26,7 @@ def make_ledger(**options):
 def new_ticket():
     ticket = Ticket(HOME)
     ticket.caller = ticket.site = None
+    ticket.taken_at = 0
     return ticket
 
 

@@ -146,7 +146,7 @@ def test_slots_from_a_larger_limit_still_count_once_that_has_gone(host):
 
 
 def test_a_process_on_the_first_release_shares_the_cap(host):
-    """That release locks one byte a slot, and keeps a record of this form, in a file of this name."""
+    """That release locks one byte for each slot, and keeps a record of this form."""
     program = """
 import os, struct, sys, time
 fd = os.open(sys.argv[1], os.O_RDWR | os.O_CREAT)
