@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from rich.table import Column, Table
+from sqlalchemy import URL
 
 from sqla_smartpool.cli import database, pgbouncer, sizing, terminal
 from sqla_smartpool.cli.arguments import (
@@ -100,6 +101,8 @@ def run(args: Namespace) -> Exit:
         arguments={"pool_size": options.pool_size, "max_overflow": options.max_overflow} | given,
     )
     budget = _choose_budget(report, args)
+    if reason := _why_no_pipeline(url, options):
+        report.notes.append(f"Pipelining is off, so no round trips are saved: {reason}.")
     if args.pgbouncer:
         clients = report.worst_case or args.processes * _CLIENTS_PER_UNCAPPED_PROCESS
         report.pgbouncer = pgbouncer.write(
@@ -140,6 +143,16 @@ def _choose_budget(report: Report, args: Namespace) -> int:
         "start there, then measure under your own load."
     )
     return sizing.budget(report.free, rule_of_thumb)
+
+
+def _why_no_pipeline(url: URL, options: Options) -> str | None:
+    from sqla_smartpool.drivers import pipeline  # Needs psycopg, which `examine` has just used.
+
+    if not options.pool_pipeline:
+        return "pool_pipeline is False"
+    if url.get_driver_name() not in ("psycopg", "psycopg_async"):
+        return f"it needs psycopg 3, and the URL's driver is {url.get_driver_name()}"
+    return pipeline.why_unavailable()
 
 
 def _check_capacity(report: Report, options: Options, budget: int, *, always_resize: bool) -> None:

@@ -17,6 +17,7 @@ import sqlalchemy
 from sqlalchemy import QueuePool, create_engine, event, exc
 
 from sqla_smartpool import SmartPool
+from tests.benchmarks.race import FORK
 from tests.faults.harness import (
     Child,
     TimeLimit,
@@ -35,7 +36,7 @@ POOLS = {
 }
 SIZE = 10
 ARGUMENTS = {"pool_size": SIZE, "max_overflow": 0, "pool_timeout": 12}
-GIVE_UP = 20
+GIVE_UP = 40  # Past SmartPool's default pool_network_timeout.
 QUIET = 0.6  # Past SmartPool's default pool_ping_after.
 FAULTS = {}
 
@@ -49,14 +50,27 @@ def outcome(call, *args):
     future = in_thread(call, *args)
     if not wait([future], GIVE_UP).done:
         return f"still blocked after {GIVE_UP} s"
-    seconds = time.perf_counter() - started
-    took = f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
-    error = future.exception()
+    error, took = future.exception(), since(started)
     return f"`{type(error).__name__}` after {took}" if error else f"succeeds in {took}"
+
+
+def since(started):
+    seconds = time.perf_counter() - started
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
 
 
 def fails(call, *args):
     return in_thread(call, *args).exception(GIVE_UP) is not None
+
+
+def crowd(call, count):
+    started = time.perf_counter()
+    callers = [in_thread(call) for _ in range(count)]
+    return tally([caller.exception(GIVE_UP) is not None for caller in callers], started)
+
+
+def tally(failures, started):
+    return f"{sum(failures)} of {len(failures)} fail; all end in {since(started)}"
 
 
 @fault("Every idle connection is killed")
@@ -110,11 +124,19 @@ def silent_idle(lab):
     return outcome(next_backend, lab.engine)
 
 
-@fault("A connection goes silent just after its last use")
-def silent_recent(lab):
-    fill(lab.engine, 1)
-    lab.relay.silence_open()
-    return outcome(next_backend, lab.engine)
+@fault("The server vanishes while a statement runs")
+def vanished(lab):
+    connection = lab.engine.connect()
+    threading.Timer(0.5, lab.relay.drop_packets).start()
+    return outcome(ask, connection, "SELECT pg_sleep(2)")
+
+
+@fault("The server vanishes just before a commit")
+def vanished_before_commit(lab):
+    connection = lab.engine.connect()
+    connection.exec_driver_sql("INSERT INTO notes DEFAULT VALUES")
+    lab.relay.drop_packets()
+    return outcome(connection.commit)
 
 
 @fault("New connections are silent too")
@@ -125,21 +147,82 @@ def silent_network(lab):
     return outcome(next_backend, lab.engine)
 
 
-@fault("Rollback on a silent network")
+@fault("A write is rolled back on a silent network")
 def silent_rollback(lab):
     connection = lab.engine.connect()
-    ask(connection, "SELECT 1")
+    connection.exec_driver_sql("INSERT INTO notes DEFAULT VALUES")
     lab.relay.silence_open()
     return outcome(connection.rollback)
 
 
 @fault("Switchover, then 20 writes")
 def switchover(lab):
-    # Sessions keep the setting that they began with: old ones are read-only, new ones are not.
-    lab.db.sql(f"ALTER ROLE {lab.db.user} SET default_transaction_read_only = on")
+    # The server turns read-only. The role's own setting reaches only new sessions, which so
+    # stand for those on the new primary.
     fill(lab.engine, SIZE)
-    lab.db.sql(f"ALTER ROLE {lab.db.user} RESET default_transaction_read_only")
-    return f"{sum(fails(write, lab.engine) for _ in range(20))} refused"
+    lab.db.sql(f"ALTER ROLE {lab.db.user} SET default_transaction_read_only = off")
+    try:
+        _configure(lab.server, "SET default_transaction_read_only = on")
+        return f"{sum(fails(write, lab.engine) for _ in range(20))} refused"
+    finally:
+        _configure(lab.server, "RESET default_transaction_read_only")
+
+
+def _configure(server, change):
+    server.sql(f"ALTER SYSTEM {change}")
+    server.sql("SELECT pg_reload_conf()")
+    time.sleep(0.3)  # For every backend to read it.
+
+
+@fault("Ten callers each hold a connection and need a second")
+def nested(lab):
+    all_hold_one = threading.Barrier(SIZE)
+
+    def take_two():
+        with lab.engine.connect():
+            all_hold_one.wait()
+            next_backend(lab.engine)
+
+    return crowd(take_two, SIZE)
+
+
+@fault("Forty processes each run one query and live on, on 20 slots")
+def idle_processes(lab):
+    lab.db.sql(f"ALTER ROLE {lab.db.user} CONNECTION LIMIT 20")
+    all_have_tried = FORK.Barrier(40)
+
+    def query_and_live_on():
+        failed = fails(next_backend, lab.engine)
+        all_have_tried.wait()
+        return failed
+
+    started = time.perf_counter()
+    children = [Child(query_and_live_on) for _ in range(40)]
+    return tally([child.result(GIVE_UP) for child in children], started)
+
+
+@fault("The password is changed while two connections are open; ten callers")
+def rotated_password(lab):
+    fill(lab.engine, 2)
+    lab.db.sql(f"ALTER ROLE {lab.db.user} PASSWORD 'changed'")
+
+    def request():
+        with lab.engine.connect() as connection:
+            ask(connection, "SELECT pg_sleep(0.1)")
+
+    return crowd(request, SIZE)
+
+
+@fault("A holder commits `SET search_path`; then 20 checkouts")
+def leaked_setting(lab):
+    def sees_it():
+        with lab.engine.connect() as connection:
+            return ask(connection, "SHOW search_path") == "tenant"
+
+    fill(lab.engine, 5)
+    with lab.engine.begin() as connection:
+        connection.exec_driver_sql("SET search_path = tenant")
+    return f"{sum(sees_it() for _ in range(20))} see it"
 
 
 @fault("A forked child checks out")
@@ -219,7 +302,9 @@ def measure(server, driver, scenario, pool):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--driver", choices=["psycopg", "psycopg2"], default="psycopg")
-    driver = parser.parse_args().driver
+    parser.add_argument("--only", default="", metavar="TEXT", help="only faults that contain this")
+    args = parser.parse_args()
+    driver = args.driver
     logging.disable()
     warnings.filterwarnings("ignore", ".*is multi-threaded, use of fork")
 
@@ -235,8 +320,9 @@ def main():
         print_row("fault", *POOLS)
         print_row(*["---"] * (1 + len(POOLS)))
         for label, scenario in FAULTS.items():
-            run = functools.partial(measure, server, driver, scenario)
-            print_row(label, *map(run, POOLS.values()))
+            if args.only.strip().lower() in label.lower():
+                run = functools.partial(measure, server, driver, scenario)
+                print_row(label, *map(run, POOLS.values()))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ pytestmark = [on_network_drivers, with_and_without_tls]
 
 def test_a_hot_checkout_takes_no_round_trip(rig, relay, tls):
     engine = rig.engine(relay=relay, tls=tls, pool_pre_ping=True, pool_ping_after=60)
-    rig.use(engine)
+    with engine.begin() as connection:  # A rollback's reply could still be on its way.
+        rig.backend(connection)
 
     for _ in range(5):
         before = relay.round_trips()

@@ -3,6 +3,7 @@ import itertools
 import os
 import shlex
 import subprocess
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -11,6 +12,7 @@ from sqlalchemy import NullPool, create_engine, exc, make_url
 
 from sqla_smartpool import SmartPool
 from sqla_smartpool.cli import sizing
+from sqla_smartpool.drivers import pipeline
 from sqla_smartpool.options import Options, parse
 from tests.conftest import skip_without
 from tests.operators.test_cli_main import pasted, run, run_json
@@ -134,6 +136,28 @@ def test_a_server_idle_timeout_shorter_than_ours(capsys, db, flag, advice):
     code, report = run_json(capsys, "doctor", pasted(db.url()), flag)
     assert code == len(report["problems"]) == len(advice)
     assert advice.items() <= report["arguments"].items()
+
+
+@pytest.mark.parametrize(
+    ("driver", "flags", "version", "reason"),
+    [
+        ("psycopg", [], psycopg.__version__, None),
+        ("psycopg", [], "4.0.0", "psycopg 4.0.0 is not a version"),
+        ("psycopg", ["--pool-pipeline", "false"], psycopg.__version__, "pool_pipeline is False"),
+        ("asyncpg", [], psycopg.__version__, "the URL's driver is asyncpg"),
+    ],
+)
+def test_it_says_why_pipelining_is_off(capsys, monkeypatch, db, driver, flags, version, reason):
+    monkeypatch.setattr(
+        pipeline, "psycopg", SimpleNamespace(**vars(psycopg) | {"__version__": version})
+    )
+    monkeypatch.setattr(pipeline, "why_unavailable", pipeline.why_unavailable.__wrapped__)
+
+    url = db.url().set(drivername=f"postgresql+{driver}")
+    _, report = run_json(capsys, "doctor", pasted(url), *flags)
+
+    notes = [note for note in report["notes"] if "Pipelining is off" in note]
+    assert [reason in note for note in notes] == ([True] if reason else [])
 
 
 def test_it_notices_a_pooler(capsys, db, pgbouncer):

@@ -1,15 +1,18 @@
 """Threads on psycopg: the main table, and what must not grow."""
 
 import gc
+import itertools
 import os
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 from sqla_smartpool.cli.workloads import short_task, waves
+from sqla_smartpool.core.statements import judge
 from tests.benchmarks import loads
 from tests.benchmarks.race import ABOUT_EQUAL, Limit, Ratio, Row, afresh
 from tests.benchmarks.rivals import (
@@ -46,7 +49,6 @@ def _against_peers(lab, relay):
         [Ratio("rate", peers, 6), Ratio("rate", [UNCHECKED], 0.95), Ratio("rate", [FLOOR])],
         rounds=18,
         seconds=0.08,
-        chart={"metric": "rate", "label": "checkouts per second"},
     )
     yield Row(
         "the same through `engine.connect()`",
@@ -78,7 +80,6 @@ def _against_peers(lab, relay):
         [Ratio("time", [TUNED], 5), Ratio("time", [PSYCOPG_POOL], 1)],
         rounds=16,
         seconds=0,
-        chart={"metric": "time", "label": "time for the wave"},
     )
     crowd = lab.postgres(callers=64, size=8, overflow=0)
     yield Row(
@@ -159,6 +160,25 @@ def _growth(lab):
         rounds=1,
         seconds=0,
     )
+    yield Row(
+        "a million different statements",
+        "The same growth while the pool judges a million statements, no two alike.",
+        {SMART: lambda: nullcontext(_memory_growth_by_statements)},
+        [Limit("memory", 2**20), Limit("blocks", 1000)],
+        rounds=1,
+        seconds=0,
+    )
+    yield Row(
+        "a statement of 10 MB against 1 MB",
+        "Bytes judged each second, in an `INSERT` of many rows of numbers and quoted text.",
+        {
+            SMART: lambda: nullcontext(partial(_judging_rate, 10**7)),
+            "SmartPool, 1 MB": lambda: nullcontext(partial(_judging_rate, 10**6)),
+        },
+        [Ratio("rate", ["SmartPool, 1 MB"], ABOUT_EQUAL)],
+        rounds=4,
+        seconds=0,
+    )
 
 
 def _new_pools(names, setup, load):
@@ -208,10 +228,27 @@ def _steady_hand_offs(engine, callers, seconds):
     return {"rate": sum(moment < times[0] + seconds for moment in times) / seconds}
 
 
+def _judging_rate(size, seconds):
+    row = "(1, 'it''s; SET x'), "
+    statement = f"INSERT INTO t VALUES {row * (size // len(row))}({time.time()}, '')"
+    started = time.perf_counter()
+    judge(statement)
+    return {"rate": size / (time.perf_counter() - started)}
+
+
+def _memory_growth_by_statements(seconds):
+    numbers = itertools.count()
+    return _growth_over_a_million(lambda: judge(f"SELECT a FROM t WHERE id = {next(numbers)}"))
+
+
 def _memory_growth(engine, callers, seconds):
-    def usage_after(checkouts):
-        for _ in range(checkouts):
-            loads.checkout(engine)
+    return _growth_over_a_million(lambda: loads.checkout(engine))
+
+
+def _growth_over_a_million(step):
+    def usage_after(steps):
+        for _ in range(steps):
+            step()
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return {"memory": pages * os.sysconf("SC_PAGE_SIZE"), "blocks": sys.getallocatedblocks()}

@@ -88,6 +88,16 @@ def rows(lab):
         rounds=3,
         seconds=1.5,
     )
+    yield Row(
+        "32 workers that pause 20 ms, both through PgBouncer",
+        "The same, but each worker sleeps for 20 ms after it has returned its connection.",
+        workers.contenders(
+            lab, [SMART_BOUNCED, BOUNCED, BOUNCED_UNCHECKED], 32, workers.forked(pause=0.02)
+        ),
+        [Ratio("rate", [BOUNCED]), Ratio("rate", [BOUNCED_UNCHECKED]), Limit("errors", 0)],
+        rounds=3,
+        seconds=1.5,
+    )
 
 
 def _takeover(engine, callers, seconds, killed):

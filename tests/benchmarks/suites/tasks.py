@@ -18,6 +18,11 @@ from tests.benchmarks.rivals import (
 )
 
 ROWS = 1000
+CHARTED = {
+    f"{work}, 1 ms, {who}"
+    for work in ("ORM read", "update and commit")
+    for who in ("one caller", "16 callers on 4")
+}
 CLAIM = text("SELECT id FROM tasks WHERE id >= :id ORDER BY id LIMIT 1 FOR UPDATE SKIP LOCKED")
 
 
@@ -95,13 +100,17 @@ def rows(lab):
                         loads.async_callers(async_task) if is_async else loads.thread_callers(task)
                     )
                     who = "one caller" if callers == 1 else "16 callers on 4"
+                    title = f"{work}, {link}, {who}" + ", asyncio" * is_async
                     yield Row(
-                        f"{work}, {link}, {who}" + ", asyncio" * is_async,
+                        title,
                         f"{method} Each caller repeats it with no pause.",
                         contenders([SMART, *peers], setup, load),
                         [Ratio("rate", [peer]) for peer in peers],
                         rounds=10,
                         seconds=0.15,
+                        chart={"metric": "rate", "label": "tasks per second"}
+                        if title in CHARTED
+                        else None,
                     )
     for driver in ("psycopg2", "asyncpg"):
         setup = lab.postgres(driver, is_async=driver == "asyncpg")
