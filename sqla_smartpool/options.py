@@ -15,6 +15,8 @@ Ping = Callable[[Any], Any]
 NEVER = math.inf
 JOB_LIMIT = 1.0  # How long a job may wait for a worker, and how long a close may take.
 SURVEY_AFTER = 3.0  # A connection that is idle for this long asks how full the server is.
+# After this long, a wait may be one that nothing will end: a deadlock, or the pool's own caution.
+PATIENCE = 2.0
 _LONGEST_TIME = 1e9
 
 

@@ -22,7 +22,7 @@ from sqla_smartpool.manager import deadlock, diagnosis, lifecycle
 from sqla_smartpool.manager.engine_state import EngineState, Observer
 from sqla_smartpool.manager.health import GRACE, STALL, Step
 from sqla_smartpool.manager.manager import PoolManager
-from sqla_smartpool.options import IN_PROCESS_DEFAULTS, JOB_LIMIT, NEVER, Options, parse
+from sqla_smartpool.options import IN_PROCESS_DEFAULTS, JOB_LIMIT, NEVER, PATIENCE, Options, parse
 from sqla_smartpool.runtime.loops import LoopSignal, Runtime, current_loop
 from sqla_smartpool.runtime.process import this_process
 from sqla_smartpool.runtime.threads import THREADS, Daemon, ThreadSignal, clock
@@ -485,7 +485,7 @@ def _wait(
     alarm is due, to look for a deadlock, and at its deadline. A needless wake-up does no harm: the
     caller plans, and sleeps again.
     """
-    ledger, look_at = manager.ledger, waiter.since + deadlock.PATIENCE
+    ledger, look_at = manager.ledger, waiter.since + PATIENCE
     while True:
         if must_plan or manager.deferred:
             manager.reconcile()

@@ -30,6 +30,7 @@ class Backoff:
         self._delay = _FIRST_DELAY
         self._last_failure = NEVER, 0
         self._refused_logins = 0
+        self.refused_at = -NEVER  # When a login was last refused.
         self.login_at = -NEVER  # Until then, callers wait for a working connection instead.
         self.full_until = -NEVER  # Until then, idle connections leave their places to others.
         self.failure: Failure | None = None  # While set, only one connect runs at a time.
@@ -47,7 +48,9 @@ class Backoff:
         self.failure = None if failure is Failure.FATAL else failure
         if failure is Failure.FULL:
             self.full_until = now + _SPARE_PAUSE
-        elif failure is Failure.LOGIN and now >= self.login_at:
+        elif failure is Failure.LOGIN:
+            self.refused_at = now
+        if failure is Failure.LOGIN and now >= self.login_at:
             self.login_at = now + _LOGIN_DELAYS[min(self._refused_logins, len(_LOGIN_DELAYS) - 1)]
             self._refused_logins += 1
         if failure is Failure.DOWN:

@@ -44,7 +44,7 @@ from sqla_smartpool.core.slot import (
     Waiter,
 )
 from sqla_smartpool.errors import PoolClosedError
-from sqla_smartpool.options import DEFAULT_LIFETIME, JOB_LIMIT, NEVER, Options
+from sqla_smartpool.options import DEFAULT_LIFETIME, JOB_LIMIT, NEVER, PATIENCE, Options
 from sqla_smartpool.stats import Counters, PoolStats
 
 if TYPE_CHECKING:
@@ -80,7 +80,8 @@ class Ledger:
         self.wake_at = NEVER  # When upkeep is next due.
         self.handed_over_at = -NEVER  # When a returned connection last went to a waiter.
         # From a deadlock until the queue is empty, holders go first and the last slot is theirs.
-        self.holders_first = False
+        # After a deadlock, holders go first and the last slot is kept for them, until this time.
+        self.holders_first_until: float | None = None
         self.slowest_connect: float | None = None
         # Set while another process waits for the host limit. The next returned connection that
         # is older than this is closed, to free its slot.
@@ -173,7 +174,7 @@ class Ledger:
         slot.holder = None
         if self.waiters:
             waiter = next(iter(self.waiters))
-            held_back = self.holders_first and self.holds_back(waiter, self.in_use)
+            held_back = self.holders_first_until and self.holds_back(waiter, self.in_use)
             if waiter.runtime is slot.runtime and not held_back:
                 self.grant(waiter, slot)
                 return
@@ -223,13 +224,14 @@ class Ledger:
             return
         if not self.waiters and not again:
             self.backoff.skip_pause()
-            self.holders_first = False
+            self.end_holders_first()
         self.activate(waiter.runtime, waiter.since)
         self.waiters[waiter] = None
         if again:
             earlier = list(takewhile(lambda other: other.since < waiter.since, self.waiters))
             self._move_to_front([*earlier, waiter])
-        if self.holders_first and self.is_holder(waiter.caller):
+        if self.holders_first_until and self.is_holder(waiter.caller):
+            self.holders_first_until = max(self.holders_first_until, waiter.since + PATIENCE)
             self._move_to_front([waiter])
         if len(self.waiters) > self.counters.peak_waiting:
             self.counters.peak_waiting = len(self.waiters)
@@ -252,18 +254,22 @@ class Ledger:
         waiter.wake()
         self.waiters.pop(waiter, None)
 
-    def break_deadlock(self, victim: Waiter, error: BaseException) -> None:
+    def break_deadlock(self, victim: Waiter, error: BaseException, now: float) -> None:
         self.count_timeout()
         self.fail(victim, error)
-        self.holders_first = True
+        self.holders_first_until = now + PATIENCE
         callers = {ticket.caller for ticket in self.holders()}
         self._move_to_front([waiter for waiter in self.waiters if waiter.caller in callers])
 
     def holds_back(self, waiter: Waiter, in_use_then: int) -> bool:
         """Whether serving this waiter would take the slot that is kept for holders."""
-        return (
-            self.holders_first and in_use_then >= self.cap > 1 and not self.is_holder(waiter.caller)
-        )
+        if not self.holders_first_until:
+            return False
+        cap = min(self.cap, self.options.pool_host_limit or NEVER)
+        return in_use_then >= cap > 1 and not self.is_holder(waiter.caller)
+
+    def end_holders_first(self) -> None:
+        self.holders_first_until = None
 
     def leave_queue(self, waiter: Waiter) -> None:
         self.waiters.pop(waiter, None)

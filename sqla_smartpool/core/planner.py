@@ -8,7 +8,7 @@ from itertools import islice
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.core.ledger import Ledger
 from sqla_smartpool.core.slot import CLOSING, OPENING, Job, Reason, Waiter
-from sqla_smartpool.options import NEVER
+from sqla_smartpool.options import NEVER, PATIENCE
 
 # A few connects run at a time while returned connections keep the queue moving. Once it has
 # stood still for a moment the tasks must be long ones, and only new connections will help.
@@ -34,6 +34,11 @@ class Planner:
     def plan(self, now: float, *, spares: bool = True) -> None:
         ledger = self._ledger
         self.demand = Demand.NONE
+        if until := ledger.holders_first_until:
+            if now < until:
+                ledger.set_alarm(until)
+            else:  # No holder has wanted the kept slot for a while.
+                ledger.end_holders_first()
         if ledger.waiters and ledger.idle:
             self._hand_out_idle()
         if ledger.waiters:
@@ -94,7 +99,10 @@ class Planner:
         if len(connects) >= most:
             return min(connects)
         if now < ledger.backoff.login_at and self._rides_out_login(now):
-            return ledger.backoff.login_at
+            # The return may never come, so nobody fails for a refusal from before its own time.
+            untried = waiter.since > ledger.backoff.refused_at
+            own_try = waiter.since + min(PATIENCE, ledger.options.pool_timeout / 2)
+            return min(ledger.backoff.login_at, own_try if untried else NEVER)
         if len(connects) < FEW:
             return ledger.backoff.retry_at
         return max(next(iter(ledger.waiters)).since, ledger.handed_over_at) + STANDSTILL
@@ -168,10 +176,8 @@ class Planner:
             return []
         if failure is Failure.LOGIN and self._rides_out_login(now):
             return []
-        if failure in (
-            Failure.FATAL,
-            Failure.LOGIN,
-        ):  # It may be down to that one caller's context.
+        if failure in (Failure.FATAL, Failure.LOGIN):
+            # It may be down to that one caller's context.
             return [job.waiter] if job.waiter and job.waiter in ledger.waiters else []
         # One try stands for everyone who was waiting when it began.
         return [waiter for waiter in ledger.waiters if waiter.since <= job.started_at]

@@ -52,6 +52,7 @@ _RESET_NAMED = """
         WHEN current_setting(name, true) <> '' THEN set_config(name, NULL, false) IS NULL
     END"""
 _NAME = re.compile(r"(?<![\w.])[a-z_]\w{0,62}(?:\.\w{1,63}){0,3}(?![\w.])")
+_READS_SETTING = re.compile(r"current_setting\s*\(\s*'[\w.]*'", re.IGNORECASE)
 _MODES = [f"default_transaction_{mode}" for mode in ("isolation", "read_only", "deferrable")]
 # Other words for a setting, in the statements that change it.
 _ALIASES = {"schema": ["search_path"], "zone": ["timezone"], "names": ["client_encoding"]}
@@ -122,7 +123,7 @@ class Session:
         if changes is None or self.scope is Scope.ALL:
             settings = ["RESET ALL", *_RESET_ROLES]
         else:
-            names, shared = names_in(changes), self.scope is Scope.NAMED
+            names, shared = names_in(_READS_SETTING.sub("", changes)), self.scope is Scope.NAMED
             rows = _as_rows(names, search_functions=calls_unknown) + _SET_IN_SESSION * (not shared)
             roles = _RESET_ROLES * (not shared or "authorization" in names)
             settings = [*roles, _RESET_NAMED.format(names=rows)]

@@ -32,7 +32,7 @@ from sqla_smartpool.hostlimit.lockfile import (
 from sqla_smartpool.hostlimit.member import Member
 from sqla_smartpool.manager.deadlock import standstill
 from sqla_smartpool.manager.manager import PoolManager
-from sqla_smartpool.options import NEVER, Options
+from sqla_smartpool.options import NEVER, PATIENCE, Options
 from sqla_smartpool.runtime.process import this_process
 from sqla_smartpool.runtime.registry import Registry
 from sqla_smartpool.runtime.sockets import wait_readable
@@ -93,7 +93,9 @@ class Agent(Daemon):
         self._waiting_since = 0.0  # Our place in the host's queue. 0 if we have none.
         self._limit = 0
         self._stuck_until, self._stuck_callers = -NEVER, 0
-        self._must_fail_one = self._cautious = False
+        self._must_fail_one = False
+        self._cautious_until = -NEVER  # After a deadlock, the last slot is left to holders.
+        self._last_holdings: set[tuple[int, int]] | None = None
         self._holders: list[ProcessEntry] = []
         self._trouble = ""  # Why the last visit failed.
         self._warned_of: set[int] = set()
@@ -190,14 +192,16 @@ class Agent(Daemon):
         over_limit = not self._match_locks(file, held)
 
         queue = file.queue(others, now)
-        flags = self._look_for_deadlock(file, queue, nested, bool(queue) or demand is Demand.CALLER)
+        flags = self._look_for_deadlock(file, queue, nested)
+        is_cautious = self._is_cautious(others, queue, bool(queue) or demand is Demand.CALLER)
+        flags |= CAUTIOUS * (clock() < self._cautious_until)
         place = not nested, self._waiting_since or NEVER
         ahead = sum(entry.place < place for entry in queue)
         # The pause is never so long that the very first checkout of a group would time out.
         pause = min(_NEW_FILE_PAUSE, (members[0].ledger.options.pool_timeout or NEVER) / 2)
         paused = 0 <= now - file.born < pause
         may_take = bool(demand) and not (ahead or paused or over_limit)
-        took = may_take and self._take_slot(file, others, spare=self._cautious and not nested)
+        took = may_take and self._take_slot(file, others, spare=is_cautious and not nested)
         waits = demand is Demand.CALLER and not took
         joins_queue = waits and not self._waiting_since
         self._waiting_since = (self._waiting_since or now) if waits else 0.0
@@ -229,9 +233,7 @@ class Agent(Daemon):
             return False
         return True
 
-    def _look_for_deadlock(
-        self, file: HostFile, queue: list[ProcessEntry], nested: bool, anyone_waits: bool
-    ) -> int:
+    def _look_for_deadlock(self, file: HostFile, queue: list[ProcessEntry], nested: bool) -> int:
         """Returns our flags. Of the processes in a deadlock, the highest entry gives up."""
         is_stuck = nested and clock() < self._stuck_until
         stuck = [entry for entry in queue if entry.flags & STUCK and file.is_alive(entry)]
@@ -239,9 +241,22 @@ class Agent(Daemon):
         deadlocked = all_stuck and len(stuck) + self._stuck_callers * is_stuck > 1
         is_last = all(entry.number < (file.number or 0) for entry in stuck)
         self._must_fail_one = deadlocked and is_stuck and is_last
-        seen = deadlocked or self._cautious or any(entry.flags & CAUTIOUS for entry in queue)
-        self._cautious = seen and anyone_waits
-        return NESTED * nested | STUCK * is_stuck | CAUTIOUS * self._cautious
+        if deadlocked:
+            self._cautious_until = clock() + PATIENCE
+        return NESTED * nested | STUCK * is_stuck
+
+    def _is_cautious(
+        self, others: list[ProcessEntry], queue: list[ProcessEntry], anyone_waits: bool
+    ) -> bool:
+        """It lasts while slots change hands. If none do, it may be all that holds the queue up."""
+        holdings = {(entry.number, entry.held) for entry in others if entry.held}
+        before, self._last_holdings = self._last_holdings, holdings
+        warned = clock() < self._cautious_until or any(entry.flags & CAUTIOUS for entry in queue)
+        if not anyone_waits:
+            self._cautious_until = -NEVER
+        elif warned and before not in (None, holdings):
+            self._cautious_until = clock() + PATIENCE
+        return warned and anyone_waits
 
     def _match_locks(self, file: HostFile, held: int) -> bool:
         """We lack locks only after the file was deleted. False if others have taken them."""
@@ -277,7 +292,7 @@ class Agent(Daemon):
         return own
 
     def _leave(self) -> None:
-        self._waiting_since, self._cautious = 0.0, False
+        self._waiting_since, self._cautious_until, self._last_holdings = 0.0, -NEVER, None
         with self._files.mutex:
             if file := self._files.pop(self._path, None):
                 queue = []

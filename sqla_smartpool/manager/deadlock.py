@@ -22,16 +22,15 @@ from sqla_smartpool.core.ledger import Ledger
 from sqla_smartpool.core.slot import Ticket, Waiter
 from sqla_smartpool.manager import diagnosis
 from sqla_smartpool.manager.manager import PoolManager
-from sqla_smartpool.options import NEVER
+from sqla_smartpool.options import NEVER, PATIENCE
 from sqla_smartpool.runtime.loops import EventLoop
 from sqla_smartpool.runtime.threads import clock
 
-PATIENCE = 2.0
 _RECHECK = 0.2
-_DEEPEST, _MOST_OBJECTS = 10, 50_000
+_MOST_OBJECTS = 500_000
 # Through these, everything can be reached from anywhere, so they say nothing of who has what.
 _SHARED: tuple[type, ...] = (type, types.ModuleType, types.FunctionType, types.FrameType, Context)
-_SHARED += (types.CoroutineType, threading.local, threading.Thread, asyncio.Future, Engine, Pool)
+_SHARED += (types.CoroutineType, threading.local, asyncio.Future, Engine, Pool)
 
 # When this context last checked out. A thread pool that gives each job a context of its own, as
 # FastAPI's does, doesn't pass it on to the thread's next job.
@@ -54,15 +53,14 @@ def look(manager: PoolManager, waiter: Waiter) -> float:
         # The newest loses least. One whose first checkout can be placed makes the best message.
         held = max(stuck, key=lambda ticket: (ticket.site is not None, ticket.taken_at))
         callers = len(set(stuck.values()))
-        if stuck[held] is waiter and _is_sure(stuck):
-            whole = callers > 1 if is_full else host is not None and host.is_deadlocked(callers)
+        if stuck[held] is waiter and (callers > 1 or not is_full):
+            if not _is_sure(stuck):
+                return clock() + PATIENCE  # The search can be long, so it isn't repeated soon.
+            whole = is_full or (host is not None and host.is_deadlocked(callers))
             with manager.lock:
                 if whole and standstill(ledgers) == stuck:
-                    manager.locked(
-                        ledger.break_deadlock,
-                        waiter,
-                        diagnosis.deadlock(ledger, held, waiter.ticket),
-                    )
+                    error = diagnosis.deadlock(ledger, held, waiter.ticket)
+                    manager.locked(ledger.break_deadlock, waiter, error, clock())
     return clock() + _RECHECK
 
 
@@ -80,13 +78,11 @@ def _is_sure(stuck: dict[Ticket, Waiter]) -> bool:
     leases = {id(ticket()) for ticket in stuck}
     reached = list(_variables_of_others(list(stuck.values())))
     seen: set[int] = set()
-    for _ in range(_DEEPEST):
+    while reached:
         new = {id(item): item for item in reached if id(item) not in seen and gc.is_tracked(item)}
-        if leases & new.keys():
-            return False
         seen.update(new)
-        if len(seen) > _MOST_OBJECTS:
-            break
+        if leases & new.keys() or len(seen) > _MOST_OBJECTS:
+            return False
         reached = gc.get_referents(*(item for item in new.values() if not _is_shared(type(item))))
     return True
 
@@ -98,9 +94,14 @@ def _is_shared(kind: type) -> bool:
 
 def _variables_of_others(waiters: list[Waiter]) -> Iterator[object]:
     """The local variables of every thread and task that isn't one of these."""
-    callers = {waiter.caller for waiter in waiters} | {threading.get_ident()}
-    frame: Any
-    for thread, frame in sys._current_frames().items():
+    callers = {waiter.caller for waiter in waiters}
+    stacks: dict[int, Any] = sys._current_frames()
+    # This thread is known by its code, since gevent changes what `get_ident` returns.
+    stacks = {thread: top for thread, top in stacks.items() if top.f_globals is not globals()}
+    if "gevent.monkey" in sys.modules:  # Its threads are greenlets, which nothing else lists.
+        kind = sys.modules["greenlet"].greenlet
+        stacks |= {id(it): it.gr_frame for it in gc.get_objects() if issubclass(type(it), kind)}
+    for thread, frame in stacks.items():
         while frame and thread not in callers:
             yield from list(frame.f_locals.values())
             frame = frame.f_back

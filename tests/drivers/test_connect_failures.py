@@ -210,6 +210,8 @@ def test_a_full_server_gives_its_own_error_at_the_timeout(rig):
         assert not isinstance(raised.value, exc.TimeoutError)
         assert engine.pool.stats().timeouts == 1
         assert failures(engine) <= 8  # Backoff from 25 ms, doubling, with up to half taken off.
+        # Postgres can't drop a database while a login is stuck halfway, on a loop that has paused.
+        rig.eventually(lambda: not engine.pool.stats().opening)
 
 
 @on(["psycopg", "asyncpg"])

@@ -12,6 +12,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from sqla_smartpool import PoolTimeoutError, SmartPool
+from sqla_smartpool.core import ledger
 from sqla_smartpool.manager import deadlock
 from tests.fake_server.fake import assert_full_capacity
 from tests.support.waiting import eventually
@@ -22,6 +23,7 @@ def looks(monkeypatch):
     """Each look at a standstill, which here comes soon."""
     seen, look = [], deadlock.look
     monkeypatch.setattr(deadlock, "PATIENCE", 0.02)
+    monkeypatch.setattr("sqla_smartpool.pool.PATIENCE", 0.02)
     monkeypatch.setattr(deadlock, "_RECHECK", 0.01)
     monkeypatch.setattr(deadlock, "look", lambda *args: seen.append(1) or look(*args))
     return seen
@@ -118,3 +120,49 @@ def test_nobody_fails_while_another_thread_could_return_a_connection(
         (out_of_reach.leases.pop() if out_of_reach.leases else leases.get()).close()
 
     assert [producer.exception(20) for producer in producers] == [None, None]
+
+
+@pytest.mark.parametrize("keeper", ["a timer", "a thread with more objects than are searched"])
+def test_nor_if_that_thread_has_it_only_indirectly(server, threads, looks, monkeypatch, keeper):
+    pool, all_hold = server.pool(pool_size=2, max_overflow=0), threading.Barrier(2)
+    shelf = type("Shelf", (), {"leases": []})
+    timer = threading.Timer(60, print, [shelf.leases] if keeper == "a timer" else [])
+    if keeper != "a timer":
+        monkeypatch.setattr(deadlock, "_MOST_OBJECTS", 10)
+
+    def produce():
+        shelf.leases.append(pool.connect())
+        all_hold.wait()
+        pool.connect().close()
+
+    timer.start()
+    producers = [threads.submit(produce) for _ in range(2)]
+    eventually(lambda: len(looks) > 20 or any(producer.done() for producer in producers))
+    timer.cancel()
+    for lease in shelf.leases:
+        lease.close()
+
+    assert [producer.exception(20) for producer in producers] == [None, None]
+
+
+def test_the_slot_kept_for_holders_is_given_out_once_none_wants_it(server, threads, monkeypatch):
+    monkeypatch.setattr(ledger, "PATIENCE", 0.05)
+    pool = server.pool(pool_size=2, max_overflow=0, timeout=20)
+    all_hold, done = threading.Barrier(3), threading.Event()
+
+    def nest_and_stay():
+        with contextlib.closing(pool.connect()):
+            all_hold.wait()
+            pool.connect().close()
+            done.wait()
+
+    holders = [threads.submit(nest_and_stay) for _ in range(2)]
+    eventually(lambda: all_hold.n_waiting == 2)
+    latecomer = threads.submit(lambda: pool.connect().close())
+    eventually(lambda: pool.stats().waiting)
+    all_hold.wait()
+    try:
+        assert latecomer.exception(30) is None
+    finally:
+        done.set()
+    assert sum(holder.exception(20) is not None for holder in holders) == 1

@@ -10,7 +10,7 @@ from unittest import mock
 from sqlalchemy import event
 
 from sqla_smartpool.drivers import driver_for
-from tests.faults.harness import fill
+from tests.faults.harness import backend
 
 OPTIONS = {"pool_size": 2, "max_overflow": 0, "pool_timeout": 20, "pool_ping_timeout": 15}
 
@@ -38,7 +38,8 @@ def own_connect(make_engine, relay):
 @contextlib.contextmanager
 def ping(make_engine, relay, **options):
     engine = make_engine(**OPTIONS | options, pool_ping_after=0)
-    fill(engine, 1)
+    with engine.begin() as connection:  # After a rollback, its reply could still be owed.
+        backend(connection)
     relay.silence_open()
     driver = driver_for(engine.dialect)
     with mock.patch.object(driver, "ping", wraps=driver.ping) as spy:
