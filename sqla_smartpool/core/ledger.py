@@ -241,7 +241,11 @@ class Ledger:
         """Its checkout is over, but a job may still refer to it."""
         self.leave_queue(waiter)
         waiter.job = waiter.error = None  # An error would keep the caller's frames alive.
-        waiter.ticket = _NO_TICKET  # A ticket that outlives its lease reports it as dropped.
+        # A ticket that outlives its lease reports it as dropped. But if the caller was cut short
+        # in a connect of its own, `reclaim` has yet to find that slot by the ticket.
+        jobs = (slot.holder for slot in self.slots)
+        if not any(isinstance(job, Job) and job.by_caller and job.waiter is waiter for job in jobs):
+            waiter.ticket = _NO_TICKET
 
     def set_alarm(self, when: float) -> None:
         """Have the planner run again at `when`.
