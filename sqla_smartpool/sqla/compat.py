@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -163,7 +164,15 @@ def is_still_disconnect(dialect: Dialect, error: BaseException) -> bool:
 
 
 def force_close(async_adapter: Any) -> None:
-    async_adapter._terminate_force_close()
+    if hasattr(async_adapter, "_terminate_force_close"):
+        async_adapter._terminate_force_close()
+        return
+    # Older adapters lack it. These are what it calls on asyncpg, aiosqlite and the MySQL drivers.
+    raw = async_adapter.driver_connection
+    for name in ("terminate", "stop", "close"):
+        if hasattr(raw, name) and not inspect.iscoroutinefunction(getattr(raw, name)):
+            getattr(raw, name)()
+            return
 
 
 def avoid_setup_transactions(dialect: Any, connection: Any) -> None:
