@@ -41,6 +41,7 @@ OPTIONS = [
 class Program:
     def __init__(self, engine, seed, *, pooled):
         self.engine, self.random, self.seen = engine, random.Random(seed), []
+        self.xid = f"test-{seed}"  # The same on both pools, because an error message may quote it.
         # What a pooler's server connection has prepared is not this client's alone.
         self.statements = [sql for sql in STATEMENTS if not (pooled and "pg_prepared" in sql)]
         self.steps = [*[self.statement] * 12, *[self.rollback] * 4, self.commit, self.commit]
@@ -105,7 +106,7 @@ class Program:
 
     def two_phase(self):
         self.connection.rollback()
-        transaction = self.connection.begin_twophase(f"test-{id(self)}")
+        transaction = self.connection.begin_twophase(self.xid)
         try:
             outcome = self.statement("UPDATE items SET n = n + 1")
             transaction.prepare()

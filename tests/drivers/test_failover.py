@@ -6,30 +6,37 @@ from sqlalchemy import event
 from tests.drivers.rig import make_rig, on, side_by_side
 from tests.support.process import free_port
 from tests.support.relay import Relay
+from tests.support.versions import is_older
 
 SEVERAL_HOSTS = ["psycopg", "psycopg2", "psycopg_async", "asyncpg"]
 
 
-def url_with_ports(rig, *ports):
+def engine_with_ports(rig, *ports, **options):
     url = rig.db.url(rig.driver)._replace(host=None, port=None)
-    return url.update_query_pairs([("host", f"{rig.db.host}:{port}") for port in ports])
+    if rig.driver == "asyncpg" and is_older("sqlalchemy", "2.0.18"):  # Its URL takes one host.
+        hosts = {"host": [rig.db.host] * len(ports), "port": list(ports)}
+        return rig.engine(url=url, connect_args=hosts, **options)
+    hosts = [("host", f"{rig.db.host}:{port}") for port in ports]
+    return rig.engine(url=url.update_query_pairs(hosts), **options)
 
 
 def test_a_silent_first_host_leaves_time_for_the_second(db):
     def body(rig):
-        engine = rig.engine(url=url_with_ports(rig, silent.port, db.port), pool_timeout=5)
+        engine = engine_with_ports(rig, silent.port, db.port, pool_timeout=5)
         assert rig.use(engine) in db.backends()
         assert engine.pool.stats().closes == {}
 
+    # Before 3.1.13, psycopg spends the whole of any timeout on the first host, on any pool.
+    names = ["psycopg2", "asyncpg"] if is_older("psycopg", "3.1.13") else SEVERAL_HOSTS
     with Relay(db.host, db.port) as silent:
         silent.silence_all()
-        side_by_side([make_rig(name, db) for name in SEVERAL_HOSTS], body)
+        side_by_side([make_rig(name, db) for name in names], body)
 
 
 def test_a_first_host_that_is_only_slow_is_still_reached(db):
     def body(rig):
-        url = url_with_ports(rig, slow.port, free_port())
-        assert rig.use_patiently(rig.engine(url=url, pool_timeout=2)) in db.backends()
+        engine = engine_with_ports(rig, slow.port, free_port(), pool_timeout=2)
+        assert rig.use_patiently(engine) in db.backends()
 
     with Relay(db.host, db.port) as slow:
         slow.delay_connects(2.2)

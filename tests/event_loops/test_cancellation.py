@@ -22,6 +22,7 @@ from tests.event_loops.engines import (
     on_network_drivers,
     use,
 )
+from tests.support.versions import is_older
 from tests.support.waiting import aeventually
 
 CAP = 2
@@ -247,6 +248,9 @@ def test_a_long_statement_is_stopped_on_the_server_too(trial, libpq, monkeypatch
         cancel()
         await asyncio.wait([task])
         assert task.cancelled()
+        if trial.rig.driver == "asyncpg" and is_older("sqlalchemy", "2.0.24"):
+            # On any pool, these drop the connection before asyncpg has sent its request to cancel.
+            trial.rig.db.kill_backends()
         await trial.expect_no_harm(engine)
 
     trial.loop.run_until_complete(main())

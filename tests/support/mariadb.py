@@ -10,6 +10,7 @@ from sqlalchemy import URL
 from tests.support.process import LocalProcess
 from tests.support.server import Database, Server
 from tests.support.tls import client_context, server_pem
+from tests.support.versions import is_older
 
 DEFAULT_SETTINGS = {"innodb_flush_log_at_trx_commit": 0, "innodb_log_file_size": "8M"}
 
@@ -29,6 +30,8 @@ class MariaDB(Server):
             "mysqldb": {"ssl_mode": "REQUIRED" if tls else "DISABLED"},
             "aiomysql": {},
         }
+        if driver == "mysqldb" and is_older("mysqlclient", "2.2"):  # No ssl_mode for MariaDB.
+            queries[driver] = {"ssl_cipher": "HIGH"} if tls else {}
         return URL.create(
             f"mysql+{driver}",
             username=user or self.user,

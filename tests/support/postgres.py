@@ -12,7 +12,8 @@ from sqla_smartpool.cli.throwaway import postgres as throwaway
 from sqla_smartpool.cli.throwaway.install import install_postgres
 from tests.support.container import Container, docker_answers
 from tests.support.server import Database, Server
-from tests.support.tls import server_pem
+from tests.support.tls import client_context, server_pem
+from tests.support.versions import is_older
 from tests.support.waiting import eventually
 
 DEFAULT_IMAGE = "postgres:17"
@@ -50,7 +51,11 @@ class Postgres(Server):
 
     def connect_args(self, driver="psycopg", tls=False):
         """What a URL can't say: pg8000 uses TLS wherever it's offered, unless told otherwise."""
-        return {"ssl_context": tls} if driver == "pg8000" else {}
+        if driver != "pg8000":
+            return {}
+        if is_older("pg8000", "1.31"):  # It uses TLS only if asked, and checks the certificate.
+            return {"ssl_context": client_context()} if tls else {}
+        return {"ssl_context": tls}
 
     def database(self, connection_limit=None):
         return PostgresDatabase(self, connection_limit)
