@@ -21,6 +21,8 @@ jobs:
           - { env: types, python: "3.14" }
           - { env: package, python: "3.14" }
           - { env: py310-lowest, python: "3.10" }
+          - { env: lowest_drivers, python: "3.10" }
+          - { env: py312-between, python: "3.12" }
           - { env: py310, python: "3.10" }
           - { env: py313, python: "3.13" }
           - { env: py314, python: "3.14" }
@@ -33,7 +35,7 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - name: Install PgBouncer and MariaDB (Postgres runs in a container)
-        if: startsWith(matrix.env, 'py')
+        if: startsWith(matrix.env, 'py') || matrix.env == 'lowest_drivers'
         run: |
           sudo apt-get update
           sudo apt-get install -y --no-install-recommends pgbouncer mariadb-server libmariadb-dev

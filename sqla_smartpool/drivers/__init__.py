@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import logging
+import re
+import sys
 from typing import Any
 
 from sqla_smartpool.drivers.asyncpg import Asyncpg
@@ -27,8 +31,29 @@ DRIVERS: dict[tuple[str, bool], Driver] = {
     ("aiomysql", True): Aiomysql(),
 }
 _IN_PROCESS = {"sqlite": SQLite(), "duckdb": InProcess()}
+_VERSION_NAMES = "VERSION", "version_info", "__version__"
+_TOO_OLD = (
+    "%s %s is older than %s, the lowest version that SmartPool knows. Until it is upgraded, "
+    "the pool treats it as an unknown driver: no socket checks, deadlines or session resets."
+)
 
 
 def driver_for(dialect: Any) -> Driver:
     by_name = DRIVERS.get((getattr(dialect, "driver", ""), dialect.is_async))
+    if by_name and _is_too_old(by_name.package, by_name.lowest_version):
+        by_name = None
     return _IN_PROCESS.get(getattr(dialect, "name", "")) or by_name or Driver()
+
+
+@functools.cache
+def _is_too_old(package: str, lowest: str) -> bool:
+    """It warns once. PyMySQL's `__version__` imitates mysqlclient's, so that is the last resort."""
+    known = (getattr(sys.modules.get(package), name, None) for name in _VERSION_NAMES)
+    found, needed = (
+        re.findall(r"\d+", str(v))[:3] for v in (next(filter(None, known), ""), lowest)
+    )
+    if too_old := len(found) > 1 and list(map(int, found)) < list(map(int, needed)):
+        logging.getLogger("sqlalchemy.pool.impl.SmartPool").warning(
+            _TOO_OLD, package, ".".join(found), lowest
+        )
+    return too_old

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 class Asyncpg(Postgres):
-    package = "asyncpg"
+    package, lowest_version = "asyncpg", "0.28"  # Before it, unnamed statements get lost.
     switch_names = compat.ASYNCPG_SWITCHES
 
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:

@@ -27,6 +27,7 @@ class Driver:
     """One that we don't know: it connects in the caller's thread and gets real pings."""
 
     package = ""  # The top-level module of its code.
+    lowest_version = ""  # An older one is treated as a driver that we don't know.
     in_process = False
     connects_on_worker = False
     needs_cancelling = False  # It is async, and has no timeout that covers a whole connect.

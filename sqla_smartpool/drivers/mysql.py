@@ -50,7 +50,7 @@ class MySQL(Driver):
 
 
 class MySQLdb(MySQL):
-    package = "MySQLdb"
+    package, lowest_version = "MySQLdb", "2.1"
 
     def timeout_params(self) -> tuple[str, ...]:
         return ("connect_timeout",)
@@ -60,7 +60,7 @@ class MySQLdb(MySQL):
 
 
 class PyMySQL(MySQL):
-    package = "pymysql"
+    package, lowest_version = "pymysql", "1.0.2"
 
     def timeout_params(self) -> tuple[str, ...]:
         return ("read_timeout",)  # Its own connect_timeout misses the handshake.
@@ -74,7 +74,7 @@ class PyMySQL(MySQL):
 
 
 class Aiomysql(MySQL):
-    package = "aiomysql"
+    package, lowest_version = "aiomysql", "0.2"  # Before it, a refused login is error 2003.
     needs_cancelling = True
 
     def fileno(self, connection: Any) -> int:

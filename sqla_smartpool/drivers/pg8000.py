@@ -12,7 +12,7 @@ from sqla_smartpool.sqla.record import Record
 
 
 class Pg8000(Postgres):
-    package = "pg8000"
+    package, lowest_version = "pg8000", "1.29"
 
     def timeout_params(self) -> tuple[str, ...]:
         return ("timeout",)

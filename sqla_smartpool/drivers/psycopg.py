@@ -24,7 +24,7 @@ _WAKE_EVERY = 0.1  # So that a signal handler gets to run during a wait.
 
 
 class Psycopg(Libpq):
-    package = "psycopg"
+    package, lowest_version = "psycopg", "3.1"
     switch_names = ("autocommit", "isolation_level", "read_only", "deferrable")
 
     def raw(self, connection: Any) -> Any:
@@ -181,6 +181,8 @@ class AsyncPsycopg(Psycopg):
     def wait(self, steps: Any, fd: int) -> Any:
         from psycopg import waiting
 
+        if waiting.wait_async.__code__.co_argcount == 2:  # Before 3.1.12, it takes no interval.
+            return await_only(waiting.wait_async(steps, fd))
         return await_only(waiting.wait_async(steps, fd, _WAKE_EVERY))
 
     def wait_to_connect(self, steps: Any, timeout: float) -> None:

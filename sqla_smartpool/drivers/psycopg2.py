@@ -12,7 +12,7 @@ from sqla_smartpool.sqla.record import Record
 
 
 class Psycopg2(Libpq):
-    package = "psycopg2"
+    package, lowest_version = "psycopg2", "2.9.1"
     switch_names = ("autocommit", "isolation_level", "readonly", "deferrable")
 
     def fileno(self, connection: Any) -> int:
