@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 import threading
 from collections import deque
@@ -132,9 +133,21 @@ def _unwrap(listener: Any) -> Any:
 
 def run_connect_listeners(pool: Pool, connection: Any, record: ConnectionPoolEntry) -> None:
     dispatch: Any = pool.dispatch
+    if pool._dialect.is_async:
+        vars(pool._dialect).setdefault("initialize", _initialize)
     if dispatch.first_connect:
         dispatch.first_connect.for_modify(dispatch).exec_once_unless_exception(connection, record)
     dispatch.connect.for_modify(dispatch)._exec_w_sync_on_first_run(connection, record)
+
+
+def _initialize(connection: Connection) -> None:
+    """Older versions roll back after a cancelled first connect, unless it has been invalidated.
+    The rollback's error would hide the cancellation, and the pool would connect again."""
+    try:
+        type(connection.dialect).initialize(connection.dialect, connection)
+    except asyncio.CancelledError:
+        connection.invalidate()
+        raise
 
 
 def renew_listener_locks(pool: Pool) -> None:
