@@ -62,7 +62,8 @@ def test_connect_queue_ping_and_return(rig, relay, background):
             [held] = await hanging_until(lambda: stats().in_use, engine.connect())
             assert stats().pings_sent == pings + 1
 
-            await held.exec_driver_sql("SELECT 1")
+            # After a plain read, the return would not wait for its rollback on psycopg.
+            await held.exec_driver_sql("SELECT 1 FOR UPDATE")
             await hanging_until(lambda: stats().in_use, held.close())
 
     asyncio.run(main())

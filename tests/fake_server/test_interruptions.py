@@ -275,7 +275,8 @@ def at_step(number, action):
         if line.startswith("with "):
             entered.symmetric_difference_update({place := (id(frame), frame.f_lineno)})
             return place in entered
-        return not line.startswith(("try:", "except", "raise"))
+        # Nor does it run one before the call that unblocks signals, which starts a `finally`.
+        return not line.startswith(("try:", "except", "raise", "set_mask(_signal.SIG_SETMASK"))
 
     def trace(frame, kind, argument):
         if not frame.f_code.co_filename.startswith(sqla_smartpool.__path__[0]):
@@ -336,6 +337,7 @@ def every_step(scenario, threads, background, action):
         del run
         assert_full_capacity(pool)
         assert server.peak == 1
+        assert signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
         server.shut_down()
 
 
