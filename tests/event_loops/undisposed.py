@@ -1,11 +1,16 @@
 """Programs that never dispose of their engines. Arguments: a function's name, then URLs."""
 
 import asyncio
+import functools
 import os
 import sys
+import threading
 import warnings
 
+import aiosqlite
+import sqlalchemy
 import uvloop
+from packaging.version import Version
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -54,8 +59,15 @@ def forked(engines):
     assert not any(engine.pool.stats().closes for engine in engines)
 
 
+def make_aiosqlites_threads_daemons():
+    """SQLAlchemy before 2.0.46 fails to, on aiosqlite 0.22, so QueuePool too hangs at exit."""
+    aiosqlite.core.Thread = functools.partial(threading.Thread, daemon=True)
+
+
 if __name__ == "__main__":
     program, *urls = sys.argv[1:]
+    if Version(sqlalchemy.__version__) < Version("2.0.46"):
+        make_aiosqlites_threads_daemons()
     options = {"poolclass": SmartPool, "pool_min_idle": 3, "pool_ping_after": 0}
     engines = [create_async_engine(url, **options) for url in urls]
     globals()[program](engines)
