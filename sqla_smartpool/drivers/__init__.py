@@ -48,12 +48,10 @@ def driver_for(dialect: Any) -> Driver:
 @functools.cache
 def _is_too_old(package: str, lowest: str) -> bool:
     """It warns once. PyMySQL's `__version__` imitates mysqlclient's, so that is the last resort."""
-    known = (getattr(sys.modules.get(package), name, None) for name in _VERSION_NAMES)
-    found, needed = (
-        re.findall(r"\d+", str(v))[:3] for v in (next(filter(None, known), ""), lowest)
-    )
-    if too_old := len(found) > 1 and list(map(int, found)) < list(map(int, needed)):
-        logging.getLogger("sqlalchemy.pool.impl.SmartPool").warning(
-            _TOO_OLD, package, ".".join(found), lowest
-        )
+    module = sys.modules.get(package)
+    version = next((getattr(module, name) for name in _VERSION_NAMES if hasattr(module, name)), "")
+    found = re.findall(r"\d+", str(version))[:3]
+    if too_old := len(found) > 1 and [*map(int, found)] < [*map(int, lowest.split("."))]:
+        logger = logging.getLogger("sqlalchemy.pool.impl.SmartPool")
+        logger.warning(_TOO_OLD, package, ".".join(found), lowest)
     return too_old
