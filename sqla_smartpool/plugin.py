@@ -12,6 +12,7 @@ from sqlalchemy.pool import NullPool, SingletonThreadPool, StaticPool
 
 from sqla_smartpool.options import DECLARED, ENGINE_NAMES, Options, parse
 from sqla_smartpool.pool import SmartPool
+from sqla_smartpool.sqla import compat
 
 _CONSTRUCTOR_NAMES = {option: name for name, option in ENGINE_NAMES.items()}
 # As in NullPool, there is no cap and every connection is closed when it is returned.
@@ -28,7 +29,7 @@ _SQLITE_MEMORY = re.compile(r":memory:|[?&](mode=memory|vfs=memdb)")
 def split_url(url: URL) -> tuple[URL, dict[str, str]]:
     """The URL without this plugin and its parameters, and those parameters."""
     ours, theirs = {}, {}
-    for key, values in url.normalized_query.items():
+    for key, values in compat.query_of(url).items():
         name = key.strip().lower()
         if name == "plugin":
             values = tuple(plugin for plugin in values if plugin != "smartpool")

@@ -9,6 +9,7 @@ from sqlalchemy import URL, AsyncAdaptedQueuePool, NullPool, QueuePool, make_url
 from sqlalchemy.dialects import plugins
 
 from sqla_smartpool.plugin import SmartPoolPlugin
+from sqla_smartpool.sqla import compat
 
 
 class FlagsAndURL(SmartPoolPlugin):
@@ -46,7 +47,7 @@ def add_plugin(url: str | URL, kwargs: dict[str, Any], flags: str) -> URL:
     Where the program asks for the plugin itself, ours takes its place, so that only one decides.
     """
     url = make_url(url)
-    named = [*url.normalized_query.get("plugin", ()), *kwargs.get("plugins", ())]
+    named = [*compat.query_of(url).get("plugin", ()), *kwargs.get("plugins", ())]
     ours = "smartpool_flags_and_url" if "smartpool" in named else "smartpool_flags"
     kwargs["plugins"] = [*(name for name in named if name != "smartpool"), ours]
     kwargs["smartpool_flags"] = json.loads(flags)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import exc
-from sqlalchemy.engine import Connection, Dialect
+from sqlalchemy.engine import URL, Connection, Dialect
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.pool import ConnectionPoolEntry, Pool
 
@@ -32,6 +32,11 @@ def dialect_of(pool: Pool) -> Any:
 def inheritance(pool: Pool) -> dict[str, Any]:
     """The constructor arguments that give a new pool this one's factory, dialect and listeners."""
     return {"creator": pool._creator, "dialect": pool._dialect, "_dispatch": pool.dispatch}
+
+
+def query_of(url: URL) -> dict[str, tuple[str, ...]]:
+    """Each parameter's values. The URL's own property for this raises on older versions."""
+    return {key: (v,) if isinstance(v, str) else tuple(v) for key, v in url.query.items()}
 
 
 def is_sqlalchemys(function: object) -> bool:
