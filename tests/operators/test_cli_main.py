@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from urllib.parse import quote
 
 import pytest
 
@@ -23,7 +24,9 @@ def run_json(capsys, *args):
 
 
 def pasted(url):
-    return url.render_as_string(hide_password=False)
+    """The password is quoted here, because older SQLAlchemy leaves a % in it as it is."""
+    password = quote(url.password or "", safe="")
+    return url.render_as_string().replace(":***@", f":{password}@", 1)
 
 
 def run_without(module, *args):

@@ -17,6 +17,7 @@ SMARTPOOL_RUN = [sys.executable, "-m", "sqla_smartpool", "run"]
 PRELUDE = """
 import sys
 from sqlalchemy import *
+from sqlalchemy.pool import SingletonThreadPool
 from sqlalchemy.ext.asyncio import create_async_engine
 url = sys.argv[1]
 """
