@@ -161,7 +161,7 @@ def test_a_pooler_is_looked_for_once_and_again_after_dispose(own_postgres):
 
     with server.database() as db:
         run(db, "psycopg", connect_again_and_again)
-    assert server.log().count("pg_backend_pid()") == 2
+    assert server.log().count("WHERE pg_backend_pid() <>") == 2
 
 
 @pytest.mark.parametrize("driver", DRIVERS)
