@@ -7,6 +7,7 @@ from typing import Any
 
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.drivers.base import Driver, Params, address
+from sqla_smartpool.sqla import compat
 from sqla_smartpool.sqla.compat import Arguments
 
 _FULL = (1040, 1203)
@@ -76,6 +77,9 @@ class PyMySQL(MySQL):
 class Aiomysql(MySQL):
     package, lowest_version = "aiomysql", "0.2"  # Before it, a refused login is error 2003.
     needs_cancelling = True
+
+    def ping(self, dialect: Any, connection: Any) -> bool:
+        return compat.ping_aiomysql(connection)
 
     def fileno(self, connection: Any) -> int:
         transport = connection.driver_connection._writer.transport

@@ -193,6 +193,12 @@ def force_close(async_adapter: Any) -> None:
             return
 
 
+def ping_aiomysql(adapter: Any) -> bool:
+    """Beside a new PyMySQL, some versions of the dialect leave out the argument, and fail."""
+    adapter.ping(False)  # Don't reconnect.
+    return True
+
+
 def avoid_setup_transactions(dialect: Any, connection: Any) -> None:
     """Both psycopgs look hstore up in a transaction, which statement pooling refuses."""
     if dialect._on_connect_isolation_level == "AUTOCOMMIT":
