@@ -22,7 +22,7 @@ _switches = attrgetter(*compat.ASYNCPG_SWITCHES)
 
 
 class Asyncpg(Postgres):
-    package = "asyncpg"
+    package, lowest_version = "asyncpg", "0.28"  # Before it, unnamed statements get lost.
     keeps_alive = False
     switch_names = compat.ASYNCPG_SWITCHES
 

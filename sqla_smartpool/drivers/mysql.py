@@ -7,6 +7,7 @@ from typing import Any
 
 from sqla_smartpool.core.backoff import Failure
 from sqla_smartpool.drivers.base import Driver, Params, address
+from sqla_smartpool.sqla import compat
 from sqla_smartpool.sqla.compat import Arguments
 
 _FULL = (1040, 1203)
@@ -52,7 +53,7 @@ class MySQL(Driver):
 
 
 class MySQLdb(MySQL):
-    package = "MySQLdb"
+    package, lowest_version = "MySQLdb", "2.1"
 
     def timeout_params(self) -> tuple[str, ...]:
         return ("connect_timeout",)
@@ -62,7 +63,7 @@ class MySQLdb(MySQL):
 
 
 class PyMySQL(MySQL):
-    package = "pymysql"
+    package, lowest_version = "pymysql", "1.0.2"
 
     def timeout_params(self) -> tuple[str, ...]:
         return ("read_timeout",)  # Its own connect_timeout misses the handshake.
@@ -76,8 +77,11 @@ class PyMySQL(MySQL):
 
 
 class Aiomysql(MySQL):
-    package = "aiomysql"
+    package, lowest_version = "aiomysql", "0.2"  # Before it, a refused login is error 2003.
     needs_cancelling = True
+
+    def ping(self, dialect: Any, connection: Any) -> bool:
+        return compat.ping_aiomysql(connection)
 
     def fileno(self, connection: Any) -> int:
         transport = connection.driver_connection._writer.transport

@@ -16,7 +16,7 @@ _fingerprint = attrgetter(*_SWITCHES, "encoding", "cursor_factory")
 
 
 class Psycopg2(Libpq):
-    package = "psycopg2"
+    package, lowest_version = "psycopg2", "2.9.1"
     switch_names = _SWITCHES
 
     def fileno(self, connection: Any) -> int:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import inspect
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import exc
-from sqlalchemy.engine import Connection, Dialect
+from sqlalchemy.engine import URL, Connection, Dialect
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.pool import ConnectionPoolEntry, Pool
 
@@ -30,6 +32,11 @@ def dialect_of(pool: Pool) -> Any:
 def inheritance(pool: Pool) -> dict[str, Any]:
     """The constructor arguments that give a new pool this one's factory, dialect and listeners."""
     return {"creator": pool._creator, "dialect": pool._dialect, "_dispatch": pool.dispatch}
+
+
+def query_of(url: URL) -> dict[str, tuple[str, ...]]:
+    """Each parameter's values. The URL's own property for this raises on older versions."""
+    return {key: (v,) if isinstance(v, str) else tuple(v) for key, v in url.query.items()}
 
 
 def is_sqlalchemys(function: object) -> bool:
@@ -132,9 +139,21 @@ def _unwrap(listener: Any) -> Any:
 
 def run_connect_listeners(pool: Pool, connection: Any, record: ConnectionPoolEntry) -> None:
     dispatch: Any = pool.dispatch
+    if pool._dialect.is_async:
+        vars(pool._dialect).setdefault("initialize", _initialize)
     if dispatch.first_connect:
         dispatch.first_connect.for_modify(dispatch).exec_once_unless_exception(connection, record)
     dispatch.connect.for_modify(dispatch)._exec_w_sync_on_first_run(connection, record)
+
+
+def _initialize(connection: Connection) -> None:
+    """Older versions roll back after a cancelled first connect, unless it has been invalidated.
+    The rollback's error would hide the cancellation, and the pool would connect again."""
+    try:
+        type(connection.dialect).initialize(connection.dialect, connection)
+    except asyncio.CancelledError:
+        connection.invalidate()
+        raise
 
 
 def renew_listener_locks(pool: Pool) -> None:
@@ -164,7 +183,21 @@ def is_still_disconnect(dialect: Dialect, error: BaseException) -> bool:
 
 
 def force_close(async_adapter: Any) -> None:
-    async_adapter._terminate_force_close()
+    if hasattr(async_adapter, "_terminate_force_close"):
+        async_adapter._terminate_force_close()
+        return
+    # Older adapters lack it. These are what it calls on asyncpg, aiosqlite and the MySQL drivers.
+    raw = async_adapter.driver_connection
+    for name in ("terminate", "stop", "close"):
+        if hasattr(raw, name) and not inspect.iscoroutinefunction(getattr(raw, name)):
+            getattr(raw, name)()
+            return
+
+
+def ping_aiomysql(adapter: Any) -> bool:
+    """Beside a new PyMySQL, some versions of the dialect leave out the argument, and fail."""
+    adapter.ping(False)  # Don't reconnect.
+    return True
 
 
 def avoid_setup_transactions(dialect: Any, connection: Any) -> None:

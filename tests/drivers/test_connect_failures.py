@@ -363,6 +363,23 @@ def test_while_a_password_is_being_changed_callers_share_the_connections_that_wo
         assert 0 < failures(engine) <= 12  # Those begun together, and a few more.
 
 
+@on(["psycopg", "asyncpg"])
+def test_nobody_fails_for_a_refusal_from_before_they_came(rig, monkeypatch):
+    monkeypatch.setattr("sqla_smartpool.core.backoff._LOGIN_DELAYS", [600])
+    monkeypatch.setattr("sqla_smartpool.core.planner.PATIENCE", 0.05)
+    with rig.db.server.database() as rig.db:
+        engine = rig.engine()
+        with engine.connect():
+            rig.db.sql(f"ALTER USER {rig.db.user} PASSWORD 'changed'")
+            caller = rig.spawn(lambda: rig.use(engine))
+            rig.eventually(lambda: failures(engine))
+        rig.join(caller)
+        rig.db.sql(f"ALTER USER {rig.db.user} PASSWORD '{rig.db.password}'")
+
+        with engine.connect() as held:  # It doesn't come back in time to serve the next caller.
+            assert rig.join(rig.spawn(lambda: rig.use(engine))) != rig.backend(held)
+
+
 @on(["psycopg", "asyncpg", "pg8000", "pymysql", "aiomysql"])
 @pytest.mark.parametrize("temporary", [True, False])
 def test_only_a_temporary_failure_of_name_resolution_is_ridden_out(rig, monkeypatch, temporary):

@@ -10,4 +10,5 @@ def test_timeouts_come_out_and_greenlets_share_the_pool(link):
     assert seen["tokens"] == list(range(50))
     assert seen["backends"] <= 3
     assert seen["silent connection replaced"]
+    assert seen["nested"] == ["deadlock"]
     assert seen["child shares no backend"]

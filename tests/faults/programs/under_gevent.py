@@ -8,6 +8,7 @@ import functools
 import gevent
 import psycopg2.extras
 
+from sqla_smartpool import PoolTimeoutError
 from sqla_smartpool.runtime.process import this_process
 from sqla_smartpool.runtime.timer import Timer
 from tests.faults.harness import (
@@ -68,6 +69,22 @@ def replace_silent_connection(relay):
     return next_backend(engine) not in silenced
 
 
+def nest_checkouts():
+    engine = make_engine(pool_size=3, max_overflow=0)
+
+    def task():
+        try:
+            with engine.connect():
+                while engine.pool.checkedout() < 3:
+                    gevent.sleep(0.001)
+                gevent.idle()
+                engine.connect().close()
+        except PoolTimeoutError as error:
+            return error.phase
+
+    return [phase for task in [gevent.spawn(task) for _ in range(3)] if (phase := task.get())]
+
+
 psycopg2.extensions.set_wait_callback(psycopg2.extras.wait_select)
 with start_relay() as relay:
     timeouts = {
@@ -75,4 +92,5 @@ with start_relay() as relay:
         for name, phase in PHASES.items()
     }
     replaced = replace_silent_connection(relay)
-report({"timeouts": timeouts, "silent connection replaced": replaced} | share_three_connections())
+seen = {"timeouts": timeouts, "silent connection replaced": replaced, "nested": nest_checkouts()}
+report(seen | share_three_connections())
