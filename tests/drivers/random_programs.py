@@ -96,7 +96,10 @@ class Program:
 
     def many(self):
         update = text("UPDATE items SET n = n + :n WHERE id = :n")
-        return self.connection.execute(update, [{"n": 1}, {"n": 2}]).rowcount
+        try:
+            return self.connection.execute(update, [{"n": 1}, {"n": 2}]).rowcount
+        except exc.DBAPIError:
+            return "failed"  # On any pool, psycopg raises the first row's error or the second's.
 
     def stream(self):
         options = {"stream_results": True}

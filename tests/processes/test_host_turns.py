@@ -218,3 +218,15 @@ def test_processes_that_each_hold_one_and_need_two_fail_only_one(host):
 
     [error] = errors
     assert error.phase == "deadlock" and str(error).count("worker.py:") == 2
+
+
+def test_the_slot_kept_for_holders_is_given_out_once_none_wants_it(host):
+    holders, latecomer = [host.peer(2) for _ in range(2)], host.peer(2)
+    for peer in holders:
+        peer.take()
+    host.queue_up(latecomer, "run")
+    for peer in holders:
+        peer.begin("take_another_and_keep_one")
+
+    assert sorted(peer.result() for peer in holders) == [0, 1]
+    assert latecomer.result()

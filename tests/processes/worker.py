@@ -1,6 +1,7 @@
 """What a test can ask of another process. `python -m tests.processes.worker FD` serves it."""
 
 import asyncio
+import contextlib
 import os
 import sys
 import threading
@@ -10,7 +11,7 @@ from multiprocessing.connection import Connection
 from sqlalchemy import create_engine, make_url, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from sqla_smartpool import SmartPool
+from sqla_smartpool import PoolTimeoutError, SmartPool
 
 BACKEND = text("SELECT pg_backend_pid()")
 
@@ -44,6 +45,13 @@ class Worker:
         finally:
             while self.held:
                 self.release()
+
+    def take_another_and_keep_one(self):
+        """Returns how many it still holds: none, if it couldn't get another."""
+        with contextlib.suppress(PoolTimeoutError):
+            self.take()
+        self.release()
+        return len(self.held)
 
     def run(self, statement="SELECT pg_backend_pid()"):
         with self.engine.begin() as connection:
