@@ -29,7 +29,9 @@ def test_the_code_the_docs_and_the_pins_agree():
     distributions = {"MySQLdb": "mysqlclient", "pymysql": "PyMySQL"}
 
     assert {name: Version(version) for name, version in rows} == pinned
-    for driver in drivers.DRIVERS.values():
+    ours = [d for d in drivers.DRIVERS.values() if d.__module__.startswith("sqla_smartpool")]
+    assert ours  # The fake server adds one of its own.
+    for driver in ours:
         name = distributions.get(driver.package, driver.package)
         assert Version(driver.lowest_version) == pinned[name]
 
