@@ -20,11 +20,11 @@ PATIENCE = 2.0
 _LONGEST_TIME = 1e9
 
 
-class _Default(int):
+class _DefaultInt(int):
     """A default that can be told from the same number given by the user."""
 
 
-DEFAULT_LIFETIME = _Default(1800)
+DEFAULT_LIFETIME = _DefaultInt(1800)
 
 
 def _is_none(value: object) -> bool:

@@ -199,7 +199,7 @@ class SmartPool(PoolBase):
                     manager.reconcile()
 
                 if manager.observers:
-                    manager.engine.observe("wait", now - started)
+                    manager.engine_state.observe("wait", now - started)
                 if self.logger.isEnabledFor(DEBUG):
                     ticket.echo = True
                     self.logger.debug("Connection %r checked out from pool", record.raw_connection)
@@ -229,7 +229,7 @@ class SmartPool(PoolBase):
                 lease.invalidate(error)
         finally:
             lease.release()
-            # These come only out of a wait, so they can't have left the ledger half changed.
+            # These are never raised halfway through a change to the ledger.
             ordinary = PoolTimeoutError, asyncio.CancelledError, manager.driver_error
             manager.reclaim(ticket, repair=not isinstance(error, ordinary))
 
@@ -270,7 +270,7 @@ class SmartPool(PoolBase):
                 activity.clear()
             held = now - ticket.taken_at
             if manager.observers and not collecting:  # The collector may hold their locks.
-                manager.engine.observe("hold", held)
+                manager.engine_state.observe("hold", held)
             with manager.lock:
                 must_close = slot.holder is ticket and not ledger.give_back(
                     slot, held, used, now, saved
@@ -341,7 +341,7 @@ class SmartPool(PoolBase):
     def recreate(self) -> SmartPool:
         """An empty pool with the same options, listeners and counters."""
         self.logger.info("Pool recreating")
-        this_process()
+        this_process()  # Notices a fork that ran no hooks.
         arguments = compat.inheritance(self) | self._given
         arguments["echo_pool"] = self.echo
         pool = type(self)(**arguments)
@@ -460,7 +460,7 @@ def _find_good_connection(
 
 
 def _join_queue(manager: PoolManager, waiter: Waiter, bad: Slot | None, again: bool) -> bool:
-    """False if every slot is held, so that there is nothing to plan."""
+    """Queue the waiter, or fail it if the queue is full. True if the planner may have work."""
     ledger = manager.ledger
 
     def join() -> bool:
@@ -469,7 +469,7 @@ def _join_queue(manager: PoolManager, waiter: Waiter, bad: Slot | None, again: b
         if again or ledger.closed or ledger.has_room_in_queue():
             ledger.enqueue(waiter, again=again)
         else:
-            ledger.fail(waiter, manager.timeout_error(waiter.caller, "full"))
+            ledger.fail(waiter, manager.timeout_error(waiter.caller, "queue full"))
         return ledger.in_use < ledger.cap or len(ledger.slots) > ledger.in_use
 
     return manager.locked(join)
@@ -491,14 +491,14 @@ def _wait(
             manager.reconcile()
         must_plan = True
         _sleep(manager, waiter, signal, look_at)
-        if waiter.job:
+        if waiter.job:  # A connect that runs the user's code, so this caller must make it.
             manager.jobs.open(waiter.job)
             manager.reconcile()
         elif waiter.slot is None and clock() >= look_at:
             look_at = deadlock.look(manager, waiter)
         if waiter.slot:
             return waiter.slot
-        if waiter.error:
+        if waiter.error:  # Such as that of a failed connect: see `Jobs.open`.
             raise waiter.error
         with manager.lock:
             ledger.clear_alarm(waiter)

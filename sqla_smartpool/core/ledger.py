@@ -6,7 +6,8 @@ Whenever that lock is free:
 - A slot counts against the cap from `add` to `remove`, whatever its state.
 - `idle` holds the IDLE slots, most recently used last. `working` holds those that have a job.
   The rest belong to checkouts.
-- Nobody overtakes the queue: while anyone waits, a slot goes out only to the first waiter.
+- While anyone waits, a slot goes out only to the first waiter, or to the caller who opened it.
+  After a deadlock, holders move to the front of the queue.
 
 A signal handler can raise between any two lines here. So each slot's `state` and `holder` are
 the truth, and `repair` rebuilds everything else from them.
@@ -79,7 +80,6 @@ class Ledger:
         self.closed = False
         self.wake_at = NEVER  # When upkeep is next due.
         self.handed_over_at = -NEVER  # When a returned connection last went to a waiter.
-        # From a deadlock until the queue is empty, holders go first and the last slot is theirs.
         # After a deadlock, holders go first and the last slot is kept for them, until this time.
         self.holders_first_until: float | None = None
         self.slowest_connect: float | None = None
@@ -400,6 +400,7 @@ class Ledger:
         waiter.job = self._start_job(Job(slot, OPENING, now, waiter=waiter, by_caller=True))
 
     def opened(self, job: Job, now: float) -> None:
+        """A connect has succeeded, or its set-up has. The slot goes to a caller, or idles."""
         slot, given_up = job.slot, job.slot.holder is not job
         if slot.alive_at == -NEVER:
             self.counters.connects += 1

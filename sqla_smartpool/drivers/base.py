@@ -85,7 +85,7 @@ class Driver:
         return -1
 
     def still_has(self, connection: Any, fd: int) -> bool:
-        """Whether `fd` is still its socket. Asked at every checkout."""
+        """False once the driver has closed or replaced its socket. Asked at every checkout."""
         return self.fileno(connection) == fd
 
     def needs_rollback(self, connection: Any) -> bool:

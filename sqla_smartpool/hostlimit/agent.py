@@ -201,7 +201,7 @@ class Agent(Daemon):
         pause = min(_NEW_FILE_PAUSE, (members[0].ledger.options.pool_timeout or NEVER) / 2)
         paused = 0 <= now - file.born < pause
         may_take = bool(demand) and not (ahead or paused or over_limit)
-        took = may_take and self._take_slot(file, others, spare=is_cautious and not nested)
+        took = may_take and self._take_slot(file, others, keep_free=is_cautious and not nested)
         waits = demand is Demand.CALLER and not took
         joins_queue = waits and not self._waiting_since
         self._waiting_since = (self._waiting_since or now) if waits else 0.0
@@ -222,9 +222,9 @@ class Agent(Daemon):
         must_give_way = bool(queue) or over_limit
         return Visit(took, wanting, paused, must_give_way, 0 if over_limit else turn, next_in)
 
-    def _take_slot(self, file: HostFile, others: list[ProcessEntry], spare: bool) -> bool:
-        """`spare` leaves the last slot to processes that hold one and need another."""
-        if not file.take_slot(self._limit, spare and self._limit > 1):
+    def _take_slot(self, file: HostFile, others: list[ProcessEntry], keep_free: bool) -> bool:
+        """`keep_free` leaves the last slot to processes that hold one and need another."""
+        if not file.take_slot(self._limit, keep_free and self._limit > 1):
             return False
         # Slots that were taken under a larger limit lie past ours, and count too.
         holders = (entry for entry in others if entry.held and file.is_alive(entry))

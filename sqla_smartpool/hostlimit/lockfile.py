@@ -34,7 +34,7 @@ _SUFFIX = ".lock"
 ALERT = 1  # It already knows that somebody waits.
 NESTED = 2  # Each of its slots is held by a caller that waits for another. It is served first.
 STUCK = 4  # That has lasted, and nothing else in the process could return one.
-CAUTIOUS = 8  # It has seen a deadlock, and the queue has not been empty since.
+CAUTIOUS = 8  # It has seen a deadlock. This lasts while the queue keeps moving.
 
 
 class ProcessEntry(NamedTuple):
@@ -214,14 +214,15 @@ class HostFile:
     def _not_ours(self, limit: int) -> Iterator[int]:
         return (_SLOTS_AT + n for n in range(limit) if _SLOTS_AT + n not in self.slots)
 
-    def take_slot(self, limit: int, spare: int = 0) -> bool:
-        """Lock one of the first `limit` slots, if that leaves `spare` of them free."""
+    def take_slot(self, limit: int, keep_free: int = 0) -> bool:
+        """Lock one of the first `limit` slots, if that leaves `keep_free` of them free."""
         slot = next((at for at in self._not_ours(limit) if self._lock(os.F_TLOCK, at)), None)
         if slot is None:
             return False
         self.slots.append(slot)
         # Counted after locking, or two could both see room for one.
-        if spare and sum(self._lock(os.F_TEST, at) for at in self._not_ours(limit)) < spare:
+        free = (self._lock(os.F_TEST, at) for at in self._not_ours(limit))
+        if keep_free and sum(free) < keep_free:
             self.release_slot()
             return False
         return True

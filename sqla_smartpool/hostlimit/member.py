@@ -76,7 +76,7 @@ class Member:
         return self.need != _NO_NEED
 
     def _warn_of_churn(self) -> None:
-        counters, engine = self.ledger.counters, self.manager.engine
+        counters, engine = self.ledger.counters, self.manager.engine_state
         closes = counters.closes[Reason.HOST_LIMIT.value]
         if closes >= max(_CHURN, counters.checkouts / _CHURN) and not engine.warned_of_churn:
             engine.warned_of_churn = True

@@ -137,7 +137,7 @@ class Connector:
     ) -> None:
         """Get a new connection ready, before any listener uses it."""
         connection, driver = record.raw_connection, self._driver
-        self._manager.engine.has_connected = True
+        self._manager.engine_state.has_connected = True
         self._logger.debug("Created new connection %r", connection)
         self.find_socket(record)
         if record.socket is None:
@@ -148,7 +148,7 @@ class Connector:
                 record.socket.fd, self._network_timeout, on_by_default=driver.keeps_alive
             )
         raw = self._dialect.get_driver_connection(connection)
-        record.is_stock = type(raw).__module__.partition(".")[0] == driver.package
+        record.has_drivers_class = type(raw).__module__.partition(".")[0] == driver.package
         # A pooler lets a client in before it has a server for it, so each connection asks again.
         if self.behind_pooler is not False and not driver.in_transaction(connection):
             self._look_for_pooler(record, record.socket)
@@ -186,7 +186,7 @@ class Connector:
 
     def set_up_runs_users_code(self) -> bool:
         """The first also runs the dialect's own statements, past the user's listeners and logs."""
-        is_stock = self._manager.engine.is_set_up and compat.is_sqlalchemys(
+        is_stock = self._manager.engine_state.is_set_up and compat.is_sqlalchemys(
             self._dialect.on_connect
         )
         return not is_stock or bool(self._manager.listeners.users_at_connect())
@@ -196,7 +196,7 @@ class Connector:
         sessions, factory = self._manager.sessions, self._factory
         sessions.watch(record)
         record.run_connect_listeners()
-        self._manager.engine.is_set_up = True
+        self._manager.engine_state.is_set_up = True
         own_code = factory.listeners if factory.is_stock else [factory.creator]
         sessions.note_baseline(record, own_code + self._manager.listeners.users_at_connect())
         try:
@@ -213,7 +213,7 @@ class Connector:
             lost = gone or self._dialect.is_disconnect(cause, None, None)
             return Failure.DOWN if lost else Failure.FATAL
         failure = self._driver.classify(cause)
-        is_new = not self._manager.engine.has_connected
+        is_new = not self._manager.engine_state.has_connected
         probably_a_typo = is_new and failure is Failure.DOWN and not _is_dns_outage(cause)
         return Failure.FATAL if probably_a_typo else failure
 

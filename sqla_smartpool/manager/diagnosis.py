@@ -118,7 +118,7 @@ def timeout(
 ) -> PoolTimeoutError:
     """Called under the ledger's lock."""
     options = ledger.options
-    if phase == "full":
+    if phase == "queue full":
         phase = "queue"
         limit = f"pool_max_waiting={options.pool_max_waiting:g}"
         opening = f"No room to queue ({limit if options.pool_timeout else 'pool_timeout=0'})"

@@ -137,7 +137,7 @@ class Jobs:
             self.last_error = None
             self._locked(self._ledger.opened, job, clock())
             if is_new:
-                self._manager.engine.observe("connect", clock() - job.started_at)
+                self._manager.engine_state.observe("connect", clock() - job.started_at)
 
     def _pass_to_worker(self, job: Job, arguments: Arguments) -> None:
         now, waiter = clock(), job.waiter

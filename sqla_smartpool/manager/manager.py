@@ -48,7 +48,7 @@ class PoolManager:
     def __init__(self, pool: Pool, driver: Driver, options: Options, engine: EngineState) -> None:
         self._process = process = this_process()
         self.pid = process.pid
-        self.pool, self.driver, self.engine = pool, driver, engine
+        self.pool, self.driver, self.engine_state = pool, driver, engine
         self.logger, self.observers = pool.logger, engine.observers
         self.dialect = compat.dialect_of(pool)
         self.driver_error: Any = getattr(getattr(self.dialect, "dbapi", None), "Error", ())
@@ -162,7 +162,7 @@ class PoolManager:
             work()
         except Exception as error:  # It isn't this caller's.
             raise_if_interrupted(error)
-            self.logger.error("Exception returning a connection", exc_info=True)
+            self.logger.error("Exception in the pool's deferred work", exc_info=True)
         return True
 
     def schedule_upkeep(self) -> None:
@@ -255,7 +255,7 @@ class PoolManager:
             self.locked(ledger.watch, signal.wake, False)
 
     def timeout_error(self, caller: object, phase: str | None = None) -> BaseException:
-        """Called under the lock."""
+        """Count a timeout, under the lock. Its error is the driver's if connects are failing."""
         ledger, last_error, detail = self.ledger, self.jobs.last_error, ""
         ledger.count_timeout()
         if phase is None:

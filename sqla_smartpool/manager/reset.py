@@ -80,7 +80,7 @@ class Reset:
 
     def _needs_rollback(self, record: Record) -> bool:
         """False only where it would do nothing, and no code of the user's would miss the call."""
-        if not record.is_stock or self._dialect.do_rollback != self._stock_rollback:
+        if not record.has_drivers_class or self._dialect.do_rollback != self._stock_rollback:
             return True
         owes_reply = record.pipeline and record.pipeline.owes_reply
         return not owes_reply and self._driver.needs_rollback(record.raw_connection)

@@ -229,8 +229,8 @@ class Sessions:
         manager = self._manager
         record.activity.session_was_reset = True
         manager.locked(manager.ledger.count_reset)
-        if change and self._warns and not manager.engine.warned_of_reset:
-            manager.engine.warned_of_reset = True
+        if change and self._warns and not manager.engine_state.warned_of_reset:
+            manager.engine_state.warned_of_reset = True
             manager.logger.warning(_WARNING, change)
 
     def restore_info(self, record: Record) -> None:

@@ -68,8 +68,8 @@ class Record(_ConnectionRecord):
         "baseline",
         "driver_notes",
         "dup",
+        "has_drivers_class",
         "invalidated",
-        "is_stock",
         "owner",
         "pipeline",
         "pool",
@@ -92,7 +92,7 @@ class Record(_ConnectionRecord):
         self.socket: Socket | None = None
         self.dup: socket.socket | None = None  # Outlives the close, to see the server hang up.
         self.driver_notes: Any = None
-        self.is_stock = False  # Whether it is of the driver's own class, and not of the user's.
+        self.has_drivers_class = False  # As opposed to a class of the user's.
         self.invalidated = False
         self.activity = Activity()
         self.baseline: Baseline | None = None

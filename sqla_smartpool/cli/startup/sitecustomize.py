@@ -14,5 +14,5 @@ sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _here]
 
 # This file hides the program's own sitecustomize, so import that one in its place. If there is
 # none, the ImportError is the very one that Python expects and ignores.
-_this_module = sys.modules.pop("sitecustomize")
+_this_module = sys.modules.pop("sitecustomize")  # Kept alive until this file ends.
 __import__("sitecustomize")
