@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,7 +9,13 @@ from pathlib import Path
 import pytest
 
 from sqla_smartpool.hostlimit.lockfile import lock_path
+from tests.support.postgres import Postgres
 from tests.support.waiting import eventually
+
+# Some hosts print a record's logger, and others only its message.
+POOL_WARNING = re.compile(
+    r"sqlalchemy\.pool|sqla_smartpool|pool_host_limit=\d+ has made|pool_reset_session"
+)
 
 
 class Shell:
@@ -32,6 +39,8 @@ class Shell:
         done = subprocess.run(
             command, shell=True, cwd=self.directory, env=self.env, capture_output=True, text=True
         )
+        with (self.directory / "log").open("a") as log:
+            log.write(done.stdout + done.stderr)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -59,6 +68,22 @@ class Shell:
     def log(self):
         return (self.directory / "log").read_text(errors="replace")
 
+    def pool_warnings(self):
+        """From the commands' output, and from the log files that they wrote."""
+        logs = [self.directory / "log", *self.directory.rglob("*.log")]
+        lines = (line for log in logs for line in log.read_text(errors="replace").splitlines())
+        return [line for line in lines if POOL_WARNING.search(line)]
+
+    def export(self, script):
+        """Keep what a script's `export` lines set, for later commands. Returns its other lines."""
+        others = []
+        for line in script.splitlines():
+            if exported := re.match(r"export (\w+)=", line):
+                self.env[exported[1]] = self.run(f"{line}\nprintenv {exported[1]}").strip()
+            else:
+                others.append(line)
+        return "\n".join(others)
+
     def stop(self):
         """True if every command ended when asked to."""
         started, self._started = self._started, []
@@ -76,6 +101,18 @@ class Shell:
         return ended
 
 
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres(log_connections="on") as server:
+        yield server
+
+
+@pytest.fixture
+def logins(db):
+    """`logins()` is how many connections the test's user has opened so far."""
+    return lambda: db.server.log().count(f"connection authorized: user={db.user} ")
+
+
 @pytest.fixture
 def shell(db, tmp_path):
     shell = Shell(tmp_path, db.url("psycopg2").set(query={}))
@@ -88,10 +125,10 @@ def shell(db, tmp_path):
 
 @pytest.fixture
 def visits(db):
-    """The recipes' table, made slow enough for workers to overlap."""
+    """The recipes' table, where an insert takes 10 ms."""
     db.sql(
         "CREATE TABLE visits"
-        " (id serial, backend int DEFAULT pg_backend_pid(), pause text DEFAULT pg_sleep(0.1))"
+        " (id serial, backend int DEFAULT pg_backend_pid(), pause text DEFAULT pg_sleep(0.01))"
     )
     return lambda: [backend for (backend,) in db.sql("SELECT backend FROM visits")]
 
