@@ -11,7 +11,7 @@ from tests.support.process import HOST, free_port
 
 pytestmark = pytest.mark.timeout(1200)
 
-TASKS = 20
+TASKS, LIMIT = 20, 20
 DAG = f"""
 import time
 from pathlib import Path
@@ -86,13 +86,14 @@ def test_host_limit_caps_all_components(shell, db, logins, record_property):
     peak = run_dag(shell, db, recipe("Airflow", "sh"))
     record_property("peak backends", peak)
     record_property("connections opened", logins())
-    assert peak <= 20
+    assert peak <= LIMIT
     assert shell.stop()
-    assert shell.pool_warnings() == []
+    # The burst wants more than the limit, so a process may report its reconnects.
+    assert [line for line in shell.pool_warnings() if "process reconnect" not in line] == []
 
 
 def test_stock_pool_goes_past_that_cap(shell, db, logins, record_property):
     peak = run_dag(shell, db, 'export AIRFLOW__DATABASE__SQL_ALCHEMY_CONN="$DATABASE_URL"')
     record_property("peak backends", peak)
     record_property("connections opened", logins())
-    assert peak > 12
+    assert peak > LIMIT
