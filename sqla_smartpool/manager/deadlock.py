@@ -59,7 +59,8 @@ def look(manager: PoolManager, waiter: Waiter) -> float:
             whole = is_full or (host is not None and host.is_deadlocked(callers))
             with manager.lock:
                 if whole and standstill(ledgers) == stuck:
-                    error = diagnosis.deadlock(ledger, held, waiter.ticket)
+                    detail = host.describe() if host and ledger.in_use < ledger.cap else ""
+                    error = diagnosis.deadlock(ledger, held, waiter.ticket, detail)
                     manager.locked(ledger.break_deadlock, waiter, error, clock())
     return clock() + _RECHECK
 

@@ -94,10 +94,11 @@ def leak(ticket: Ticket, options: Options) -> str:
     return f"A connection is held past pool_leak_threshold ({limit:g} s) by {_holder(ticket)}"
 
 
-def deadlock(ledger: Ledger, held: Ticket, wanted: Ticket) -> PoolTimeoutError:
+def deadlock(ledger: Ledger, held: Ticket, wanted: Ticket, detail: str) -> PoolTimeoutError:
     lines = [
         "Deadlock: every connection is held by a caller that is waiting for another. This "
         f"checkout fails so that the others can go on: {status(ledger)}.",
+        detail,
         f"  Its first is held by {_holder(held)}",
         f"  It asked for another at {_place(wanted.site)}" if wanted.site else "",
         "Use the first connection for both, or return it before taking the next.",

@@ -218,6 +218,7 @@ def test_processes_that_each_hold_one_and_need_two_fail_only_one(host):
 
     [error] = errors
     assert error.phase == "deadlock" and str(error).count("worker.py:") == 2
+    assert "pool_host_limit=3" in str(error)
 
 
 def test_the_slot_kept_for_holders_is_given_out_once_none_wants_it(host):
