@@ -135,6 +135,7 @@ def vanished(lab):
 def vanished_before_commit(lab):
     connection = lab.engine.connect()
     connection.exec_driver_sql("INSERT INTO notes DEFAULT VALUES")
+    time.sleep(0.3)  # Or the relay, which lacks our last acknowledgement, would go on sending.
     lab.relay.drop_packets()
     return outcome(connection.commit)
 
@@ -262,7 +263,7 @@ def interrupted_reset(lab):
         raise TimeLimit
 
     connection = lab.engine.raw_connection()
-    connection.cursor().execute("SELECT 1")
+    connection.cursor().execute("INSERT INTO notes DEFAULT VALUES")
     lab.relay.delay(1)
     signal.signal(signal.SIGALRM, time_is_up)
     signal.setitimer(signal.ITIMER_REAL, 0.2)

@@ -48,11 +48,12 @@ def test_restart_under_load_fails_only_transactions_in_flight(link, twin):
 
 def test_first_checkout_after_a_restart_succeeds(slow_link, twin):
     engine = slow_link.engine(twin, pool_size=10, max_overflow=0)
-    stale = fill(engine, 10)
+    fill(engine, 10)
 
     twin.restart()
 
-    assert next_backend(engine) not in stale
+    assert next_backend(engine)  # In a container, it may have the pid of an old one.
+    assert engine.pool.stats().connects > 10
     assert engine.pool.stats().connect_failures == 0
     assert_full_capacity(engine)
 
