@@ -66,7 +66,7 @@ def verdict(pools: dict[str, Any]) -> Iterator[str]:
             a, b = ours["tasks_per_second_by_turn"], theirs["tasks_per_second_by_turn"]
             noise = " (within the noise)" if min(a) <= max(b) and min(b) <= max(a) else ""
             worst = ours["wait_ms"]["worst"] / theirs["wait_ms"]["worst"]
-            yield f"Against {name}: {rate:.2f}x the rate{noise}, {worst:.2f}x the worst wait."
+            yield f"Against {name}: {rate:.2f}x the rate{noise}; worst wait {worst:.2f}x as long."
 
 
 def _as_call(arguments: dict[str, Any]) -> str:

@@ -15,6 +15,7 @@ import pytest
 from sqlalchemy import event, exc
 
 import sqla_smartpool
+from sqla_smartpool.runtime.threads import launches
 from tests.fake_server import fake
 from tests.fake_server.fake import Error, assert_full_capacity
 from tests.fake_server.test_checkout import fill, queue_up
@@ -189,6 +190,8 @@ def test_a_handler_that_drops_its_arguments_is_still_recognised(server, alarm):
 @pytest.mark.parametrize("phase", ["ping", "reset"])
 def test_an_exception_sent_from_another_thread_comes_out(server, phase, kind):
     def receive(connection):
+        # Up to Python 3.11, a thread that is just starting has its creator's id, and would get it.
+        eventually(lambda: not launches.pending)
         me = ctypes.c_ulong(threading.get_ident())
         ctypes.pythonapi.PyThreadState_SetAsyncExc(me, ctypes.py_object(kind))
         while True:

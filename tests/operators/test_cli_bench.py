@@ -121,8 +121,8 @@ def test_the_verdict_names_losses_and_noise():
         "SmartPool": pool(19, 21, wait=2),
     }
     assert list(bench_report.verdict(pools)) == [
-        "Against A: 0.50x the rate, 2.00x the worst wait.",
-        "Against B: 1.25x the rate (within the noise), 0.50x the worst wait.",
+        "Against A: 0.50x the rate; worst wait 2.00x as long.",
+        "Against B: 1.25x the rate (within the noise); worst wait 0.50x as long.",
     ]
 
 
