@@ -265,8 +265,11 @@ class Ledger:
         """Whether serving this waiter would take the slot that is kept for holders."""
         if not self.holders_first_until:
             return False
-        cap = min(self.cap, self.options.pool_host_limit or NEVER)
-        return in_use_then >= cap > 1 and not self.is_holder(waiter.caller)
+        return in_use_then >= self.most_slots() > 1 and not self.is_holder(waiter.caller)
+
+    def most_slots(self) -> float:
+        """The cap, or the host limit if that is less."""
+        return min(self.cap, self.options.pool_host_limit or NEVER)
 
     def end_holders_first(self) -> None:
         self.holders_first_until = None
@@ -585,14 +588,8 @@ class Ledger:
     def keep_ticking(self, now: float) -> None:
         """Upkeep runs every tick while a slot is in use, so that a return needn't set a timer."""
         if len(self.slots) > len(self.idle):
-            self.wake_by(
-                now
-                + (
-                    min(self.tick, _LINGER_WHEN_FULL)
-                    if now < self.backoff.full_until
-                    else self.tick
-                )
-            )
+            linger = _LINGER_WHEN_FULL if now < self.backoff.full_until else NEVER
+            self.wake_by(now + min(self.tick, linger))
 
     def swept(self) -> None:
         """Upkeep is running. Whatever it leaves undone calls `wake_by` again."""

@@ -29,9 +29,8 @@ class Asyncpg(Postgres):
     def timeouts(self, arguments: Arguments, seconds: int) -> dict[str, Any]:
         users_own = arguments.params.keys() & {"timeout", "async_creator_fn"}
         # Its timeout would also cover a password callback, which may take as long as it likes.
-        return (
-            {} if users_own or callable(arguments.params.get("password")) else {"timeout": seconds}
-        )
+        has_callback = callable(arguments.params.get("password"))
+        return {} if users_own or has_callback else {"timeout": seconds}
 
     def failover_attempts(self, arguments: Arguments, seconds: float) -> list[Attempt]:
         """Its one timeout covers all hosts, so each try leaves out one more from the front."""

@@ -111,8 +111,7 @@ class Psycopg(Libpq):
             activity.before_next_statement = forget
 
     def switches(self, connection: Any) -> tuple[Any, ...]:
-        raw = self.raw(connection)
-        return raw.autocommit, raw.isolation_level, raw.read_only, raw.deferrable
+        return super().switches(self.raw(connection))
 
     def fingerprint(self, connection: Any) -> object:
         return _fingerprint(connection)

@@ -168,9 +168,8 @@ class Connector:
             self._logger.debug("Can't tell whether there is a pooler", exc_info=True)
             if not driver.still_has(connection, socket.fd) or socket.is_readable():
                 self._lost_probes += 1
-                if (
-                    self._lost_probes > 1 and is_first
-                ):  # The question itself seems to end connections.
+                # If it happens again, the question itself seems to end connections.
+                if self._lost_probes > 1 and is_first:
                     self.behind_pooler = False
                 raise
         if self.behind_pooler is None:

@@ -44,7 +44,7 @@ def look(manager: PoolManager, waiter: Waiter) -> float:
     if not manager.locked(lambda: any(other.is_holder(waiter.caller) for other in ledgers)):
         return NEVER
     waiter.ticket.site = diagnosis.call_site(manager.is_async)
-    is_full = len(ledger.slots) >= min(ledger.cap, ledger.options.pool_host_limit or NEVER)
+    is_full = len(ledger.slots) >= ledger.most_slots()
     if is_full:
         ledgers = [ledger]
 
